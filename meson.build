@@ -1,0 +1,37 @@
+project('skimd', 'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>= 1.0',
+  default_options: ['c_std=c11', 'cpp_std=c++17', 'buildtype=debugoptimized', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE', '-DSKIMD_VERSION="@0@"'.format(meson.project_version()),
+  '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+  language: 'c',
+)
+
+root = include_directories('.')
+libm = cc.find_library('m')
+threads = dependency('threads')
+jansson = dependency('jansson')
+
+# Each folder declares <name>_dep. A folder may use only the ones above it.
+subdir('base')
+subdir('kernels')
+subdir('backends')
+subdir('server/model')
+subdir('server/engine')
+subdir('server/text')
+subdir('server/hub')
+subdir('proto')
+subdir('server/http')
+subdir('server')
+
+if get_option('tests')
+  cmocka = dependency('cmocka')
+  subdir('tests/unit')
+  subdir('tests/emulator')
+  subdir('tests/kernels')
+endif
