@@ -1,0 +1,142 @@
+/* engine: turns requests of token ids into tokens, on a thread of its own.
+ *
+ * Any thread may call these functions. None but engine_start() and engine_stop() waits for the device.
+ * Times are nanoseconds of CLOCK_MONOTONIC. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+struct device;
+struct engine;
+struct model;
+struct request;
+
+/* Zero asks for the default, except in max_queue. */
+struct engine_limits {
+    int32_t max_model_len;          /* Of prompt and output together. Default: the model's own. */
+    int32_t max_num_seqs;           /* Requests that run at once. */
+    int32_t max_num_batched_tokens; /* Prompt tokens in a step; rounded down to whole pages. */
+    int32_t max_queue;              /* Requests that may be open beyond max_num_seqs. */
+    int64_t kv_cache_tokens;        /* The page pool's size. Default on a GPU: what the next field leaves. */
+    double gpu_memory_utilization;  /* The share of the GPU's memory that may be in use. */
+    bool no_prefix_caching;
+};
+
+struct engine_options {
+    struct engine_limits limits;
+    /* Says that engine_poll() has news or that the engine has failed. It is called on the engine's thread,
+     * once a step at most, and must not block. */
+    void (*wake)(void *context);
+    void *wake_context;
+};
+
+/* Sets aside all device memory, warms up and starts the thread.
+ * The engine has the device and the model to itself until engine_stop(), and frees neither. */
+int engine_start(struct engine **out, struct device *device, struct model *model,
+                 const struct engine_options *options, struct error *err);
+
+/* Waits for the steps in flight and frees the engine. Release every request first. Accepts NULL. */
+void engine_stop(struct engine *engine);
+
+/* The limits in force: defaults are filled in, and max_model_len is no more than the pool holds. */
+const struct engine_limits *engine_limits(const struct engine *engine);
+
+/* Requests */
+
+/* See struct sample_row for the meanings. The caller checks the ranges. */
+struct sampling {
+    uint64_t seed;
+    int32_t top_k;                                                 /* 0 is off. */
+    float temperature, top_p, min_p;                               /* Greedy: 0, 1, 0. */
+    float repetition_penalty, frequency_penalty, presence_penalty; /* Off: 1, 0, 0. */
+};
+
+/* engine_submit() copies the arrays and the salt. */
+struct request_params {
+    const int32_t *prompt;
+    int32_t n_prompt;           /* 1 to max_model_len. */
+    int32_t max_tokens;         /* Cut to what max_model_len leaves. 0 only scores the prompt. */
+    const int32_t *stop_tokens; /* With the model's end tokens, if they are to count. */
+    int32_t n_stop_tokens;
+    struct sampling sampling;
+    int32_t n_top_logprobs; /* 0 to MAX_TOP_LOGPROBS alternatives for each scored token. */
+    bool score_prompt;
+    const char *cache_salt; /* Only requests with the same salt, or with none, share cached pages. */
+    void *user;             /* Comes back in every update. */
+};
+
+/* Queues all the requests and fills out[], or queues none:
+ *   -EAGAIN     the queue is full
+ *   -E2BIG      they are more than even an empty queue holds
+ *   -EMSGSIZE   a prompt is longer than max_model_len
+ *   -EINVAL     a prompt is empty, or a token id or a count is out of range
+ *   -EIO        the engine has failed
+ *   -ENOMEM */
+int engine_submit(struct engine *engine, const struct request_params *params, int32_t n_requests,
+                  struct request **out, struct error *err);
+
+/* Gives a request up, and cancels it if it has not finished. Call it once for every request; no later
+ * engine_poll() mentions it. */
+void engine_release(struct engine *engine, struct request *request);
+
+/* Results */
+
+enum finish_reason {
+    FINISH_NONE,   /* More will come. */
+    FINISH_STOP,   /* The last token is a stop token. */
+    FINISH_LENGTH, /* It reached max_tokens or max_model_len. */
+    FINISH_ERROR,
+};
+
+struct top_logprob {
+    int32_t token; /* -1 when the vocabulary has run out. */
+    float logprob;
+};
+
+/* A run of tokens with their raw logprobs. */
+struct scored_tokens {
+    int32_t n_tokens;
+    const int32_t *tokens;
+    const float *logprobs;
+    const struct top_logprob *top; /* [n_tokens][n_top_logprobs], best first. */
+};
+
+/* What has happened to a request since its last update. The pointers hold until it is released. */
+struct request_update {
+    struct request *request;
+    void *user;
+    /* With score_prompt, in the first update only, unless that is an error: the prompt from its second
+     * token on. The first has no logprob. */
+    struct scored_tokens prompt;
+    struct scored_tokens
+        output;                /* New tokens: several if the reader fell behind, and maybe none at the end. */
+    enum finish_reason finish; /* Anything but FINISH_NONE makes this the last update. */
+    const char *error;         /* The cause of FINISH_ERROR. */
+    int32_t n_cached_tokens;   /* Of the prompt, found in the prefix cache. */
+    int64_t submitted_ns;
+    int64_t scheduled_ns;   /* When it first left the queue, or 0. */
+    int64_t first_token_ns; /* Or 0. */
+    int64_t updated_ns;     /* When the newest token, or the end, arrived. */
+};
+
+/* Takes the next update, or returns false. After each wake-up, call it until it does. */
+bool engine_poll(struct engine *engine, struct request_update *out);
+
+/* Health */
+
+struct engine_stats {
+    int32_t n_waiting, n_running;
+    int32_t n_pages, n_used_pages; /* Pages that only the prefix cache holds count as unused. */
+    uint64_t n_prompt_tokens;      /* Of prompts whose prefill has ended, cached tokens included. */
+    uint64_t n_generated_tokens;
+    uint64_t n_queried_tokens, n_hit_tokens; /* Of the prefix cache. */
+    uint64_t n_preemptions, n_steps;
+    int64_t stalled_ns; /* How long there has been work without a step ending; 0 when idle. */
+    /* NULL, or the device error that ended the engine. Every open request has then finished with it, and
+     * only a restart helps. It holds until engine_stop(). */
+    const char *failure;
+};
+
+struct engine_stats engine_stats(struct engine *engine);
