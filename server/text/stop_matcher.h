@@ -1,0 +1,27 @@
+/* stop_matcher: ends streamed text just before a stop string, holding back whatever may yet become one.
+ * The match that ends first wins, and of several such the longest, so it does not matter how the text
+ * is divided. With UTF-8 stops and text, the output is cut only between characters.
+ * One thread at a time. */
+#pragma once
+#include "base/buffer.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct stop_string {
+    const char *bytes;
+    size_t size_bytes;
+};
+
+struct stop_matcher;
+
+/* Copies the stops, of which there may be none, and ignores empty ones. NULL when out of memory. */
+struct stop_matcher *stop_matcher_new(const struct stop_string *stops, size_t n_stops);
+void stop_matcher_free(struct stop_matcher *matcher); /* Accepts NULL. */
+
+/* Appends the text that is now known to come before any stop; `text` must not lie in `out`.
+ * Returns true once a stop has matched, after which nothing more is ever appended. */
+bool stop_matcher_push(struct stop_matcher *matcher, const char *text, size_t size_bytes, struct buffer *out);
+
+/* Ends the text: appends what was held back. */
+void stop_matcher_finish(struct stop_matcher *matcher, struct buffer *out);
