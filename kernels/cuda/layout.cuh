@@ -1,0 +1,71 @@
+/* How weights and pages lie in device memory: as the tensor cores want them in shared memory, so that a tile
+ * is one contiguous copy, with no tensor map and no stride. */
+#pragma once
+#include "kernels/cuda/hw/launch.cuh"
+#include "kernels/tensors.h"
+
+/* A panel is rows of 128 bytes whose 16-byte chunks are swizzled by the row, to spread them over the banks.
+ */
+constexpr int PANEL_ROW_BYTES = 128;
+
+__host__ __device__ constexpr int panel_offset(int row, int column_bytes)
+{
+    return row * PANEL_ROW_BYTES + (column_bytes ^ (row % 8 * 16));
+}
+
+/* Weights are panels of 128 rows: all those of one block row, in order of k, then the next block row. */
+constexpr int WEIGHT_PANEL_BYTES = SCALE_GROUP * PANEL_ROW_BYTES;
+
+__host__ __device__ constexpr int weight_panels_per_row(int k, int element_bytes)
+{
+    return CEIL_DIV(k, SCALE_GROUP) * element_bytes;
+}
+
+__host__ __device__ constexpr int64_t weight_offset(int k, int element_bytes, int row, int column)
+{
+    const int column_bytes = column * element_bytes;
+    const int64_t panel =
+        int64_t(row / SCALE_GROUP) * weight_panels_per_row(k, element_bytes) + column_bytes / PANEL_ROW_BYTES;
+    return panel * WEIGHT_PANEL_BYTES + panel_offset(row % SCALE_GROUP, column_bytes % PANEL_ROW_BYTES);
+}
+
+/* A page holds, for each KV head, K and then V. Each is head_dim / 64 panels with a row per token.
+ * V is zero past the sequence's last token, because a zero weight does not cancel a NaN; K is anything there.
+ */
+constexpr int KV_PANEL_BYTES = PAGE_TOKENS * PANEL_ROW_BYTES;
+
+__host__ __device__ constexpr int kv_half_bytes(int head_dim)
+{
+    return head_dim / 64 * KV_PANEL_BYTES;
+}
+
+__device__ __forceinline__ uint8_t *kv_block(const kv_cache &cache, int page, int kv_head)
+{
+    return static_cast<uint8_t *>(cache.kv) +
+           (int64_t(page) * cache.n_kv_heads + kv_head) * (2 * kv_half_bytes(cache.head_dim));
+}
+
+/* Within each 32 elements of a K or V row, the 16 pairs are transposed as a 4 x 4 matrix. A tensor-core
+ * fragment gives a lane every fourth pair, which thus stands for 16 contiguous bytes of a query or an output:
+ * both move between registers and global memory in whole vectors, without passing through shared memory. */
+__host__ __device__ constexpr int kv_column(int element)
+{
+    return (element & ~30) | (element & 6) << 2 | (element & 24) >> 2;
+}
+
+/* Of an element, from the start of K or of V. */
+__host__ __device__ constexpr int kv_offset(int token, int element)
+{
+    return element / 64 * KV_PANEL_BYTES + panel_offset(token, kv_column(element % 64) * 2);
+}
+
+/* A page's pooled keys are, for each KV head, five plain rows of head_dim: its fine windows, then its coarse
+ * one. The rows of windows that do not exist (fine -1 and coarse -1 in page 0, or not yet complete) are
+ * anything. */
+constexpr int COARSE_ROW = FINE_PER_PAGE;
+
+__device__ __forceinline__ uint16_t *pooled_row(const kv_cache &cache, int page, int kv_head, int row)
+{
+    return static_cast<uint16_t *>(cache.pooled) +
+           ((int64_t(page) * cache.n_kv_heads + kv_head) * (FINE_PER_PAGE + 1) + row) * cache.head_dim;
+}

@@ -1,0 +1,119 @@
+/* Reductions across lanes, and conversions of short vectors. */
+#pragma once
+#include <math.h>
+
+#include "kernels/cuda/hw/convert.cuh"
+#include "kernels/tensors.h"
+
+constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634F;
+
+__device__ __forceinline__ int lane_index()
+{
+    return int(threadIdx.x % 32);
+}
+
+/* Through a shuffle, which tells the compiler that all lanes agree. Call it with the whole warp. */
+__device__ __forceinline__ int warp_index()
+{
+    return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0);
+}
+
+/* Over each Count lanes that lie Stride apart. Every lane gets the result. */
+template <int Count, int Stride = 1>
+__device__ __forceinline__ float lanes_max(float x)
+{
+#pragma unroll
+    for (int step = Stride; step < Count * Stride; step *= 2)
+        x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+    return x;
+}
+
+template <int Count, int Stride = 1>
+__device__ __forceinline__ float lanes_sum(float x)
+{
+#pragma unroll
+    for (int step = Stride; step < Count * Stride; step *= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, step);
+    return x;
+}
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t pair)
+{
+    return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+}
+
+__device__ __forceinline__ void unpack_bf16(float (&x)[8], uint4 vector)
+{
+    const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float2 pair = unpack_bf16(pairs[i]);
+        x[2 * i] = pair.x;
+        x[2 * i + 1] = pair.y;
+    }
+}
+
+__device__ __forceinline__ uint4 pack_bf16(const float (&x)[8])
+{
+    return make_uint4(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]),
+                      pack_bf16(x[6], x[7]));
+}
+
+/* The scaling of one FP8 group, from its largest magnitude. */
+struct fp8_group {
+    float scale, inverse;
+
+    __device__ explicit fp8_group(float largest)
+        : scale(fmaxf(largest, 1e-4F) / 448.0F), inverse(448.0F / fmaxf(largest, 1e-4F))
+    {
+    }
+
+    __device__ uint16_t pack(float a, float b) const
+    {
+        return pack_fp8(a * inverse, b * inverse);
+    }
+
+    __device__ uint32_t pack(float a, float b, float c, float d) const
+    {
+        return pack(a, b) | uint32_t(pack(c, d)) << 16;
+    }
+
+    __device__ uint2 pack(const float (&x)[8]) const
+    {
+        return make_uint2(pack(x[0], x[1], x[2], x[3]), pack(x[4], x[5], x[6], x[7]));
+    }
+};
+
+template <typename T>
+__device__ __forceinline__ T *element_at(const activations &rows, int row, int column)
+{
+    return static_cast<T *>(rows.data) + int64_t(row) * rows.stride + column;
+}
+
+__device__ __forceinline__ float &scale_at(const activations &rows, int row, int column)
+{
+    return rows.scales[int64_t(column / SCALE_GROUP) * rows.scale_stride + row];
+}
+
+/* Stores 8 values in bf16 or FP8. The whole warp calls it, each 16 lanes with one group of 128 columns.
+ * A lane that is not `valid` stores nothing and does not count towards the scale. */
+__device__ __forceinline__ void store_activations(const activations &out, int row, int column,
+                                                  const float (&x)[8], bool valid)
+{
+    if (out.type != DTYPE_FP8) {
+        if (valid)
+            *reinterpret_cast<uint4 *>(element_at<uint16_t>(out, row, column)) = pack_bf16(x);
+        return;
+    }
+    float largest = 0;
+#pragma unroll
+    for (const float value : x)
+        largest = fmaxf(largest, fabsf(value));
+    const fp8_group group(lanes_max<16>(valid ? largest : 0));
+    if (valid) {
+        *reinterpret_cast<uint2 *>(element_at<uint8_t>(out, row, column)) = group.pack(x);
+        if (column % SCALE_GROUP == 0)
+            scale_at(out, row, column) = group.scale;
+    }
+}

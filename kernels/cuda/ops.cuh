@@ -1,0 +1,48 @@
+/* The CUDA device's state, and the entries of its table that launch kernels. */
+#pragma once
+#include <assert.h>
+
+#include "kernels/cuda/hw/launch.cuh"
+#include "kernels/device.h"
+
+struct cuda_device {
+    device base;
+    cudaStream_t stream;
+    cudaError_t failure; /* The first one. */
+    int index;
+    int n_sms;
+
+    static cuda_device &of(device *base)
+    {
+        return *reinterpret_cast<cuda_device *>(base);
+    }
+
+    void check(cudaError_t status)
+    {
+        if (failure == cudaSuccess)
+            failure = status;
+    }
+
+    template <auto Kernel, typename... Args>
+    void launch(const launch_shape &shape, const Args &...args)
+    {
+        if (failure == cudaSuccess)
+            failure = launch_on<Kernel>(stream, shape, args...);
+    }
+};
+
+void cuda_pack(device *base, const pack_params *params);
+void cuda_fill_random(device *base, const fill_random_params *params);
+void cuda_embed(device *base, const embed_params *params);
+void cuda_norm(device *base, const norm_params *params);
+void cuda_quantize(device *base, const quantize_params *params);
+void cuda_gemm(device *base, const gemm_params *params);
+void cuda_prepare(device *base, const prepare_params *params);
+void cuda_score_blocks(device *base, const score_blocks_params *params);
+void cuda_top_blocks(device *base, const top_blocks_params *params);
+void cuda_max_pooling_1d_varlen(device *base, const max_pooling_params *params);
+void cuda_attend(device *base, const attend_params *params);
+void cuda_sample(device *base, const sample_params *params);
+
+size_t cuda_score_blocks_workspace_bytes(const attention_limits *limits);
+size_t cuda_attend_workspace_bytes(const attention_limits *limits);
