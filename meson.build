@@ -29,6 +29,10 @@ subdir('proto')
 subdir('server/http')
 subdir('server')
 
+if libcurl.found()
+  executable('skimd-download', dependencies: [download_dep, libcurl], install: true)
+endif
+
 if get_option('tests')
   cmocka = dependency('cmocka')
   subdir('tests/unit')

@@ -1,0 +1,1 @@
+executable('resolve', 'resolve.c', dependencies: hub_dep) # For test_hub.py.

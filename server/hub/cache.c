@@ -1,0 +1,177 @@
+#include "server/hub/cache.h"
+
+#include <errno.h>
+#include <jansson.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/macros.h"
+
+#define INDEX_FILE "model.safetensors.index.json"
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+
+enum { MAX_NAME_BYTES = 200, MAX_REVISION_PARTS = 8 };
+
+const char *hub_getenv(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+bool hub_is_hex(const char *text, size_t n_digits)
+{
+    return strspn(text, "0123456789abcdef") == n_digits && !text[n_digits];
+}
+
+bool hub_is_safe(const char *text, int max_parts)
+{
+    if (strlen(text) > MAX_NAME_BYTES)
+        return false;
+    for (int part = 0; part < max_parts; part++) {
+        size_t n_bytes = strspn(text, NAME_CHARACTERS);
+        if (n_bytes == 0 || text[0] == '.')
+            return false;
+        if (text[n_bytes] != '/')
+            return !text[n_bytes];
+        text += n_bytes + 1;
+    }
+    return false;
+}
+
+int hub_path(char path[PATH_MAX], struct error *err, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    int n_bytes = vsnprintf(path, PATH_MAX, format, args);
+    va_end(args);
+    return n_bytes < PATH_MAX ? 0 : error_set(err, ENAMETOOLONG, "the path %.80s... is too long", path);
+}
+
+/* Service files and container manifests leave a leading ~ as it is, and the Python client expands it. */
+static int expand(char path[PATH_MAX], const char *folder, const char *rest, struct error *err)
+{
+    if (strncmp(folder, "~/", 2) != 0)
+        return hub_path(path, err, "%s%s", folder, rest);
+    const char *home = hub_getenv("HOME");
+    if (!home)
+        return error_set(err, EINVAL, "there is no folder for the model cache; set HF_HOME");
+    return hub_path(path, err, "%s%s%s", home, folder + 1, rest);
+}
+
+int hub_home_path(char path[PATH_MAX], const char *name, struct error *err)
+{
+    const char *hf_home = hub_getenv("HF_HOME"), *caches = hub_getenv("XDG_CACHE_HOME");
+    char home[PATH_MAX];
+    int rc = hf_home ? expand(home, hf_home, "", err)
+                     : expand(home, caches ? caches : "~/.cache", "/huggingface", err);
+    return rc ? rc : hub_path(path, err, "%s/%s", home, name);
+}
+
+int hub_cache_init(struct hub_cache *cache, const struct hub_request *request, struct error *err)
+{
+    const char *model = request->model, *revision = request->revision ? request->revision : "main";
+    if (!hub_is_safe(model, 2) || strstr(model, "--"))
+        return error_set(err, ENOENT, "%s is neither a folder nor a hub name of the form OWNER/NAME", model);
+    if (!hub_is_safe(revision, MAX_REVISION_PARTS))
+        return error_set(err, EINVAL, "%s is not the name of a branch, tag or commit", revision);
+    *cache = (struct hub_cache){.model = model, .revision = revision, .skip_weights = request->skip_weights};
+
+    char root[PATH_MAX], name[PATH_MAX];
+    const char *chosen_root = hub_getenv("HF_HUB_CACHE"), *slash = strchr(model, '/');
+    int rc = chosen_root ? expand(root, chosen_root, "", err) : hub_home_path(root, "hub", err);
+    if (!rc)
+        rc = slash ? hub_path(name, err, "models--%.*s--%s", (int)(slash - model), model, slash + 1)
+                   : hub_path(name, err, "models--%s", model);
+    if (!rc)
+        rc = hub_path(cache->repository, err, "%s/%s", root, name);
+    return rc ? rc : hub_path(cache->locks, err, "%s/.locks/%s", root, name);
+}
+
+static int gather_shards(const char *snapshot, hub_need_fn *need, void *context, struct error *err)
+{
+    char path[PATH_MAX];
+    int rc = hub_path(path, err, "%s/" INDEX_FILE, snapshot);
+    if (rc)
+        return rc;
+    json_error_t syntax;
+    json_t *index = json_load_file(path, JSON_DECODE_INT_AS_REAL, &syntax);
+    if (!index)
+        return error_set(err, EINVAL, INDEX_FILE ": %s", syntax.text);
+
+    json_t *map = json_object_get(index, "weight_map"), *shard;
+    if (json_object_size(map) == 0)
+        rc = error_set(err, EINVAL, INDEX_FILE " has no weight_map");
+    const char *tensor;
+    json_object_foreach(map, tensor, shard)
+    {
+        const char *name = json_string_value(shard);
+        if (name && hub_is_safe(name, 1))
+            rc = need(context, name, err);
+        else
+            rc = error_set(err, EINVAL, INDEX_FILE ": %s is not in a file of the model's folder", tensor);
+        if (rc)
+            break;
+    }
+    json_decref(index);
+    return rc;
+}
+
+int hub_cache_gather(const struct hub_cache *cache, const char *snapshot, hub_need_fn *need, void *context,
+                     struct error *err)
+{
+    static const char *const optional[] = {"generation_config.json", "tokenizer.json",
+                                           "tokenizer_config.json", "special_tokens_map.json",
+                                           "chat_template.jinja"};
+    int rc = need(context, "config.json", err);
+    for (size_t i = 0; !rc && i < ARRAY_LEN(optional); i++) {
+        rc = need(context, optional[i], err);
+        if (rc == -ENOENT)
+            rc = 0;
+    }
+    if (rc || cache->skip_weights)
+        return rc;
+
+    rc = need(context, "model.safetensors", err);
+    if (rc != -ENOENT)
+        return rc;
+    rc = need(context, INDEX_FILE, err);
+    if (rc == -ENOENT)
+        return error_set(err, ENOENT, "there is neither model.safetensors nor " INDEX_FILE);
+    return rc ? rc : gather_shards(snapshot, need, context, err);
+}
+
+static int need_cached(void *snapshot, const char *name, struct error *err)
+{
+    char path[PATH_MAX];
+    int rc = hub_path(path, err, "%s/%s", (const char *)snapshot, name);
+    if (!rc && access(path, R_OK) != 0)
+        rc = error_set(err, errno, "%s: %m", path);
+    return rc;
+}
+
+static int read_ref(const struct hub_cache *cache, char commit[COMMIT_DIGITS + 1], struct error *err)
+{
+    char path[PATH_MAX];
+    int rc = hub_path(path, err, "%s/refs/%s", cache->repository, cache->revision);
+    if (rc)
+        return rc;
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return error_set(err, errno, "%s: %m", path);
+    commit[fread(commit, 1, COMMIT_DIGITS, file)] = '\0';
+    fclose(file);
+    return hub_is_hex(commit, COMMIT_DIGITS) ? 0 : error_set(err, EINVAL, "%s names no commit", path);
+}
+
+int hub_cache_find(const struct hub_cache *cache, char snapshot[PATH_MAX], struct error *err)
+{
+    char commit[COMMIT_DIGITS + 1] = "";
+    bool pinned = hub_is_hex(cache->revision, COMMIT_DIGITS);
+    int rc = pinned ? 0 : read_ref(cache, commit, err);
+    if (!rc)
+        rc = hub_path(snapshot, err, "%s/snapshots/%s", cache->repository, pinned ? cache->revision : commit);
+    return rc ? rc : hub_cache_gather(cache, snapshot, need_cached, snapshot, err);
+}
