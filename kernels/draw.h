@@ -24,13 +24,26 @@ SCALAR_INLINE uint64_t draw_key(uint64_t seed, int32_t position)
     return draw_bits(draw_bits(seed, 0), (uint32_t)position);
 }
 
-/* Standard Gumbel noise: the argmax of logit / temperature + noise is a draw from the softmax.
- * An unlikely token wins only through a tiny `tail`, which a float resolves down to 2^-63. The textbook
- * -log(-log(u)) stops at 2^-24, too coarse for a vocabulary of 2^17 tokens. */
-SCALAR_INLINE float draw_gumbel(uint64_t key, int32_t token)
+/* Uniform in (0, 1), and resolved down to 2^-63. */
+SCALAR_INLINE float draw_tail(uint64_t key, int32_t token)
 {
     float tail = (float)(int64_t)(draw_bits(key, (uint32_t)token) >> 1 | 1) * 0x1p-63f;
-    return -logf(-log1pf(-fminf(tail, 0x1.fffffep-1f)));
+    return tail < 1 ? tail : 0x1.fffffep-1f;
+}
+
+/* Standard Gumbel noise: the argmax of logit / temperature + noise is a draw from the softmax.
+ * An unlikely token wins only through a tiny tail. The textbook -log(-log(u)) has none below 2^-24, which
+ * is too coarse for a vocabulary of 2^17 tokens. */
+SCALAR_INLINE float draw_gumbel(uint64_t key, int32_t token)
+{
+    return -logf(-log1pf(-draw_tail(key, token)));
+}
+
+/* At least draw_gumbel(), without a logarithm: it rules out nearly every token. */
+SCALAR_INLINE float draw_gumbel_bound(uint64_t key, int32_t token)
+{
+    const float above_ln2 = 0.6932f;
+    return above_ln2 * (float)(127 - (int32_t)(float_to_bits(draw_tail(key, token)) >> 23));
 }
 
 /* Value i of fill_random(), in bf16: the sum of four uniform draws, bit for bit the same on every device. */

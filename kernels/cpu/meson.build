@@ -1,1 +1,22 @@
-cpu_kernels_dep = base_dep
+# Unfused arithmetic stays unfused, so that a loop's tail rounds as its vector body does.
+cpu_args = ['-ffp-contract=off']
+cpu_options = ['optimization=3']
+
+cpu_loops = []
+if host_machine.cpu_family() == 'x86_64'
+  cpu_loops += static_library('cpu_loops_avx2', 'loops.c',
+    c_args: cpu_args + ['-DCPU_LOOPS=cpu_loops_avx2', '-mavx2', '-mfma', '-mf16c'],
+    include_directories: root,
+    override_options: cpu_options,
+  )
+endif
+
+cpu_kernels = static_library('cpu_kernels',
+  'attend.c', 'device.c', 'gemm.c', 'host.c', 'loops.c', 'pool.c', 'prepare.c', 'rows.c', 'sample.c',
+  'select.c', 'weights.c',
+  c_args: cpu_args + ['-DCPU_LOOPS=cpu_loops_portable'],
+  link_with: cpu_loops,
+  dependencies: [base_dep, libm, threads],
+  override_options: cpu_options,
+)
+cpu_kernels_dep = declare_dependency(link_with: cpu_kernels, dependencies: [base_dep, libm, threads])

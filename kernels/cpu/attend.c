@@ -1,0 +1,115 @@
+/* Attention by online softmax, a page at a time in ascending order.
+ * Dense rows of one page go together and share each page of keys; a sparse row goes alone with its group. */
+#include <string.h>
+
+#include "kernels/cpu/pages.h"
+
+/* Queries that see the same blocks. */
+struct queries {
+    CACHE_ALIGNED float q[TILE_ROWS][MAX_DEPTH];
+    float out[TILE_ROWS][MAX_DEPTH], weights[TILE_ROWS][MAX_DEPTH];
+    struct softmax softmax[TILE_ROWS];
+    struct head_pages head;
+    int32_t position; /* Of the first row. */
+    int n_rows, group;
+};
+
+static void attend_block(const struct cpu_loops *loops, struct queries *s, int32_t block)
+{
+    const int n_queries = s->n_rows * s->group, head_dim = s->head.cache->head_dim;
+    const int32_t n_before = s->position - block * PAGE_TOKENS;
+    struct product product = {.b_type = DTYPE_BF16, .n_rows = n_queries, .scale = 1};
+
+    for (int i = 0; i < n_queries; i++)
+        memset(s->weights[i], 0, STRIP * sizeof(float));
+    product.out = s->weights;
+    product.a = s->q;
+    product.b = page_keys(&s->head, block);
+    product.depth = head_dim;
+    loops->multiply(&product);
+
+    for (int i = 0; i < n_queries; i++) {
+        float factor = softmax_add(loops, &s->softmax[i], s->weights[i], n_before + i / s->group + 1);
+        for (int d = 0; factor != 1 && d < head_dim; d++)
+            s->out[i][d] *= factor;
+    }
+
+    product.out = s->out;
+    product.a = s->weights;
+    product.depth = MIN(n_before + s->n_rows, PAGE_TOKENS); /* Unwritten values may be NaN. */
+    for (; product.column < head_dim; product.column += STRIP) {
+        product.b = page_values(&s->head, block, product.column);
+        loops->multiply(&product);
+    }
+}
+
+/* `chosen` is NULL for dense rows. */
+static void attend_rows(const struct cpu_loops *loops, const struct attend_params *p, const struct tile *tile,
+                        const int32_t *chosen)
+{
+    const int n_queries = tile->n_rows * tile->group, head_dim = p->cache.head_dim;
+    struct queries s;
+    s.head = head_pages(&p->cache, &p->batch, tile->row, tile->kv_head);
+    s.position = p->batch.positions[tile->row];
+    s.n_rows = tile->n_rows;
+    s.group = tile->group;
+    load_queries(loops, s.q, p->q, &p->cache, tile);
+    memset(s.out, 0, n_queries * sizeof *s.out);
+    for (int i = 0; i < n_queries; i++)
+        s.softmax[i] = (struct softmax){-INFINITY, 0};
+
+    const int32_t own_block = s.position / PAGE_TOKENS;
+    if (chosen) {
+        for (int32_t block = 0; block < p->sparsity.init_blocks; block++)
+            attend_block(loops, &s, block);
+        for (int32_t i = 0; i < p->sparsity.n_chosen; i++)
+            attend_block(loops, &s, chosen[i]);
+    }
+    for (int32_t block = chosen ? own_block - p->sparsity.local_blocks : 0; block <= own_block; block++)
+        attend_block(loops, &s, block);
+
+    for (int i = 0; i < n_queries; i++) {
+        uint16_t *row = (uint16_t *)p->out.data + (size_t)(tile->row + i / s.group) * p->out.stride;
+        loops->narrow(row + (tile->kv_head * s.group + i % s.group) * head_dim, DTYPE_BF16, s.out[i],
+                      head_dim, 1 / s.softmax[i].sum);
+    }
+}
+
+static void attend_task(const void *context, int64_t index)
+{
+    const struct job *job = context;
+    const struct attend_params *p = job->params;
+    const int32_t first_sparse = p->chosen ? p->sparsity.first_sparse : INT32_MAX;
+    for (struct tile rest = tile_at(&p->cache, &p->batch, p->n_heads, index); rest.n_rows > 0;) {
+        const struct tile run = take_run(&rest, &p->batch, first_sparse);
+        if (p->batch.positions[run.row] < first_sparse) {
+            attend_rows(job->loops, p, &run, NULL);
+            continue;
+        }
+        for (int32_t row = run.row; row < run.row + run.n_rows; row++)
+            attend_rows(job->loops, p, &(struct tile){row, 1, run.kv_head, run.group},
+                        p->chosen + ((size_t)run.kv_head * p->batch.n_rows + row) * p->sparsity.n_chosen);
+    }
+}
+
+size_t cpu_attend_workspace_bytes(const struct attention_limits *limits)
+{
+    return (size_t)MAX(limits->max_prefill_rows, limits->max_decode_rows) *
+           ROUND_UP(limits->n_heads * limits->head_dim, SCALE_GROUP) * sizeof(uint16_t);
+}
+
+void cpu_attend(struct device *device, const struct attend_params *params)
+{
+    const int64_t n_tasks = count_tiles(&params->cache, &params->batch, params->n_heads);
+    if (params->out.type == DTYPE_BF16) {
+        cpu_run(device, attend_task, params, n_tasks);
+        return;
+    }
+    /* An FP8 group may span the heads of two tasks, so it is quantised afterwards. */
+    const int32_t width = params->n_heads * params->cache.head_dim;
+    struct attend_params wide = *params;
+    wide.out = (struct activations){
+        .data = params->workspace, .type = DTYPE_BF16, .stride = ROUND_UP(width, SCALE_GROUP)};
+    cpu_run(device, attend_task, &wide, n_tasks);
+    cpu_quantize(device, &(struct quantize_params){params->out, wide.out, params->batch.n_rows, width});
+}

@@ -1,0 +1,62 @@
+/* The CPU device's own state, and what its files share.
+ * An operation is cut into tasks that each own their outputs whole and work on their stack, so no result
+ * depends on the number of threads. It has run when its call returns. */
+#pragma once
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/pool.h"
+#include "kernels/device.h"
+
+struct cpu_device {
+    struct device device;
+    const struct cpu_loops *loops;
+    struct pool *pool;
+};
+
+/* The context of an operation's tasks. */
+struct job {
+    const struct cpu_loops *loops;
+    const void *params;
+};
+
+#define CACHE_ALIGNED _Alignas(64)
+
+/* As cpu_device_open(), which chooses both from the machine. */
+int cpu_device_open_with(struct device **out, const struct cpu_loops *loops, int n_threads,
+                         struct error *err);
+
+static inline void cpu_run(struct device *device, pool_task *task, const void *params, int64_t n_tasks)
+{
+    struct cpu_device *cpu = (struct cpu_device *)device;
+    pool_run(cpu->pool, task, &(struct job){cpu->loops, params}, n_tasks);
+}
+
+/* Weights are [n / STRIP][k][STRIP], both padded: a strip of outputs is one run of memory. */
+static inline char *weights_at(const struct weights *w, int32_t output, int32_t input)
+{
+    size_t strip = (size_t)(output / STRIP) * ROUND_UP(w->k, SCALE_GROUP) * STRIP;
+    return (char *)w->data + (strip + (size_t)input * STRIP + output % STRIP) * dtype_size_bytes(w->type);
+}
+
+/* The larger of x's magnitudes and FP8_MIN_AMAX; NaN if one of them is. */
+float fp8_amax(const float *x, int n);
+
+/* Columns [column, column + n) of a row. In FP8 they start a group, and only the row's last may be short. */
+void activations_load(const struct cpu_loops *loops, float *dst, const struct activations *src, int32_t row,
+                      int32_t column, int n);
+void activations_store(const struct cpu_loops *loops, const struct activations *dst, int32_t row,
+                       int32_t column, const float *src, int n);
+
+size_t cpu_attend_workspace_bytes(const struct attention_limits *limits);
+
+void cpu_pack(struct device *device, const struct pack_params *params);
+void cpu_fill_random(struct device *device, const struct fill_random_params *params);
+void cpu_embed(struct device *device, const struct embed_params *params);
+void cpu_norm(struct device *device, const struct norm_params *params);
+void cpu_quantize(struct device *device, const struct quantize_params *params);
+void cpu_gemm(struct device *device, const struct gemm_params *params);
+void cpu_prepare(struct device *device, const struct prepare_params *params);
+void cpu_score_blocks(struct device *device, const struct score_blocks_params *params);
+void cpu_top_blocks(struct device *device, const struct top_blocks_params *params);
+void cpu_max_pooling_1d_varlen(struct device *device, const struct max_pooling_params *params);
+void cpu_attend(struct device *device, const struct attend_params *params);
+void cpu_sample(struct device *device, const struct sample_params *params);

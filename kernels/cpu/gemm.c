@@ -1,0 +1,89 @@
+/* GEMM. A task takes up to TILE_ROWS rows through one strip of weights, which it reads once from start to
+ * end. With one row that is bound by memory and with many by the multipliers, so both kinds of row share it;
+ * strips are narrow enough to occupy the threads without cutting K. */
+#include <assert.h>
+#include <string.h>
+
+#include "kernels/cpu/cpu.h"
+
+/* An FP8 output needs a whole group to find its scale. */
+static int task_width(const struct gemm_params *p)
+{
+    return p->out.type == DTYPE_FP8 ? SCALE_GROUP : STRIP;
+}
+
+/* y = in * w^T + bias, for the rows from `row` on and the task_width() outputs from `output` on. */
+static void project(const struct cpu_loops *loops, float y[][MAX_DEPTH], const struct gemm_params *p,
+                    int32_t row, int n_rows, int32_t output)
+{
+    const struct weights *w = &p->w;
+    const int32_t n_groups = CEIL_DIV(w->k, SCALE_GROUP), width = task_width(p);
+    CACHE_ALIGNED float a[TILE_ROWS][MAX_DEPTH];
+    struct product product = {.out = y, .a = a, .b_type = w->type, .n_rows = n_rows, .scale = 1};
+
+    memset(y, 0, n_rows * sizeof *y);
+    for (int32_t group = 0; group < n_groups; group++) {
+        const int32_t input = group * SCALE_GROUP;
+        product.depth = MIN(w->k - input, SCALE_GROUP);
+        if (w->type == DTYPE_FP8)
+            product.scale = w->scales[(size_t)(output / SCALE_GROUP) * n_groups + group];
+        for (int r = 0; r < n_rows; r++)
+            activations_load(loops, a[r], &p->in, row + r, input, product.depth);
+        for (product.column = 0; product.column < width; product.column += STRIP) {
+            product.b = weights_at(w, output + product.column, input);
+            loops->multiply(&product);
+        }
+    }
+    for (int r = 0; r < n_rows; r++) {
+        if (w->row_scales)
+            for (int i = 0; i < width; i++)
+                y[r][i] *= w->row_scales[output + i];
+        if (p->bias)
+            for (int i = 0; i < width; i++)
+                y[r][i] += p->bias[output + i];
+    }
+}
+
+static void swiglu(const struct cpu_loops *loops, float *gate, const float *up, int n)
+{
+    float power[SCALE_GROUP];
+    for (int i = 0; i < n; i++)
+        power[i] = -gate[i];
+    loops->exponentiate(power, n, 0);
+    for (int i = 0; i < n; i++)
+        gate[i] = gate[i] / (1 + power[i]) * up[i];
+}
+
+static void gemm_task(const void *context, int64_t index)
+{
+    const struct job *job = context;
+    const struct gemm_params *p = job->params;
+    /* Neighbouring tasks share their weights, which then come from memory only once. */
+    const int32_t n_tiles = CEIL_DIV(p->n_rows, TILE_ROWS), width = task_width(p);
+    const int32_t row = index % n_tiles * TILE_ROWS, n_rows = MIN(p->n_rows - row, TILE_ROWS);
+    const int32_t column = index / n_tiles * width;
+
+    CACHE_ALIGNED float y[TILE_ROWS][MAX_DEPTH], up[TILE_ROWS][MAX_DEPTH];
+    if (p->epilogue == GEMM_SWIGLU) {
+        const int32_t gate_output = column + column / SCALE_GROUP * SCALE_GROUP;
+        project(job->loops, y, p, row, n_rows, gate_output);
+        project(job->loops, up, p, row, n_rows, gate_output + SCALE_GROUP);
+        for (int r = 0; r < n_rows; r++)
+            swiglu(job->loops, y[r], up[r], width);
+    } else {
+        project(job->loops, y, p, row, n_rows, column);
+    }
+    for (int r = 0; r < n_rows; r++)
+        activations_store(job->loops, &p->out, row + r, column, y[r], width);
+}
+
+void cpu_gemm(struct device *device, const struct gemm_params *params)
+{
+    const bool gated = params->epilogue == GEMM_SWIGLU;
+    assert(params->in.type == DTYPE_BF16 || (params->in.type == DTYPE_FP8 && params->w.type == DTYPE_FP8));
+    assert(gated ? params->out.type == params->in.type : params->out.type != DTYPE_FP8);
+    assert(!gated || (!params->bias && params->w.n % (2 * SCALE_GROUP) == 0));
+    const int32_t width = gated ? params->w.n / 2 : params->w.n;
+    cpu_run(device, gemm_task, params,
+            (int64_t)CEIL_DIV(params->n_rows, TILE_ROWS) * CEIL_DIV(width, task_width(params)));
+}

@@ -1,0 +1,34 @@
+/* loops: the few inner loops in which the CPU device spends its time.
+ * loops.c is compiled once for each instruction set, and a device picks one table when it opens. */
+#pragma once
+#include "kernels/tensors.h"
+
+enum {
+    STRIP = 64,      /* Columns of a product's right side. Weights, keys and values are all stored so. */
+    MAX_DEPTH = 128, /* Its rows, at most. */
+    TILE_ROWS = 48,  /* Rows of the left side that callers take at once, to stay within the caches. */
+};
+
+/* out += scale * a * b. Each element is summed from zero in the order of k, whatever n_rows is. */
+struct product {
+    float (*out)[MAX_DEPTH];
+    int column;            /* Of out: 0 or STRIP. */
+    float (*a)[MAX_DEPTH]; /* Only read. */
+    const void *b;         /* [depth][STRIP] */
+    enum dtype b_type;
+    int n_rows, depth;
+    float scale;
+};
+
+struct cpu_loops {
+    const char *name;
+    void (*multiply)(const struct product *product);
+    void (*widen)(float *dst, const void *src, enum dtype type, int n, float scale);
+    void (*narrow)(void *dst, enum dtype type, const float *src, int n, float scale);
+
+    /* For these two, n is a multiple of STRIP. */
+    float (*largest)(const float *x, int n);             /* Passes over NaN. */
+    float (*exponentiate)(float *x, int n, float shift); /* x = exp(x - shift); returns the sum. */
+};
+
+extern const struct cpu_loops cpu_loops_portable, cpu_loops_avx2;

@@ -1,0 +1,127 @@
+/* The order within the CPU device's pages, and how attention's operations walk a batch.
+ * For each KV head, as the right side of a product wants them:
+ *   kv      keys [head_dim][PAGE_TOKENS], then values [head_dim / STRIP][PAGE_TOKENS][STRIP]
+ *   pooled  fine windows [head_dim][FINE_PER_PAGE], then the coarse window [head_dim] */
+#pragma once
+#include <assert.h>
+#include <math.h>
+
+#include "kernels/cpu/cpu.h"
+
+static_assert((int)PAGE_TOKENS == STRIP, "a page of keys is one strip");
+
+/* One KV head of one sequence. */
+struct head_pages {
+    const struct kv_cache *cache;
+    const int32_t *pages;
+    int32_t kv_head;
+};
+
+static inline struct head_pages head_pages(const struct kv_cache *cache, const struct batch *batch,
+                                           int32_t row, int32_t kv_head)
+{
+    const int32_t *pages = batch->page_table + (size_t)batch->row_slots[row] * batch->page_table_stride;
+    return (struct head_pages){cache, pages, kv_head};
+}
+
+static inline size_t head_page_index(const struct head_pages *head, int32_t block)
+{
+    return (size_t)head->pages[block] * head->cache->n_kv_heads + head->kv_head;
+}
+
+static inline uint16_t *page_keys(const struct head_pages *head, int32_t block)
+{
+    return (uint16_t *)head->cache->kv +
+           head_page_index(head, block) * 2 * PAGE_TOKENS * head->cache->head_dim;
+}
+
+/* The strip of values that starts at element `dim` of the head. */
+static inline uint16_t *page_values(const struct head_pages *head, int32_t block, int dim)
+{
+    return page_keys(head, block) + (head->cache->head_dim + dim) * PAGE_TOKENS;
+}
+
+static inline uint16_t *page_fine(const struct head_pages *head, int32_t block)
+{
+    return (uint16_t *)head->cache->pooled +
+           head_page_index(head, block) * (FINE_PER_PAGE + 1) * head->cache->head_dim;
+}
+
+static inline uint16_t *page_coarse(const struct head_pages *head, int32_t block)
+{
+    return page_fine(head, block) + FINE_PER_PAGE * head->cache->head_dim;
+}
+
+/* The query heads of one KV head, over rows [row, row + n_rows): at most TILE_ROWS queries. */
+struct tile {
+    int32_t row, n_rows, kv_head, group;
+};
+
+static inline int32_t rows_per_tile(const struct batch *batch, int32_t group)
+{
+    return batch->kind == ROWS_DECODE ? 1 : TILE_ROWS / group;
+}
+
+static inline int64_t count_tiles(const struct kv_cache *cache, const struct batch *batch, int32_t n_heads)
+{
+    assert(cache->head_dim == 64 || cache->head_dim == 128);
+    assert(n_heads % cache->n_kv_heads == 0 && n_heads / cache->n_kv_heads <= MAX_GQA_GROUP);
+    return (int64_t)CEIL_DIV(batch->n_rows, rows_per_tile(batch, n_heads / cache->n_kv_heads)) *
+           cache->n_kv_heads;
+}
+
+/* Later rows have more to do, so they come first. */
+static inline struct tile tile_at(const struct kv_cache *cache, const struct batch *batch, int32_t n_heads,
+                                  int64_t index)
+{
+    const int32_t group = n_heads / cache->n_kv_heads, size = rows_per_tile(batch, group);
+    const int32_t n_tiles = CEIL_DIV(batch->n_rows, size), row = (n_tiles - 1 - index % n_tiles) * size;
+    return (struct tile){row, MIN(size, batch->n_rows - row), index / n_tiles, group};
+}
+
+/* Takes from the front of `rest` the rows that lie in one page, all before position `cut` or none. */
+static inline struct tile take_run(struct tile *rest, const struct batch *batch, int32_t cut)
+{
+    const int32_t *positions = batch->positions + rest->row;
+    struct tile run = *rest;
+    run.n_rows = 1; /* Sequences start on page boundaries, so that test parts them too. */
+    while (run.n_rows < rest->n_rows && positions[run.n_rows] % PAGE_TOKENS != 0 &&
+           positions[run.n_rows] != cut)
+        run.n_rows++;
+    rest->row += run.n_rows;
+    rest->n_rows -= run.n_rows;
+    return run;
+}
+
+/* Widens a tile's queries, row by row, and applies the softmax's scale. */
+static inline void load_queries(const struct cpu_loops *loops, float dst[][MAX_DEPTH], const uint16_t *q,
+                                const struct kv_cache *cache, const struct tile *tile)
+{
+    for (int i = 0; i < tile->n_rows * tile->group; i++) {
+        size_t first_head =
+            ((size_t)(tile->row + i / tile->group) * cache->n_kv_heads + tile->kv_head) * tile->group;
+        loops->widen(dst[i], q + (first_head + i % tile->group) * cache->head_dim, DTYPE_BF16,
+                     cache->head_dim, 1 / sqrtf(cache->head_dim));
+    }
+}
+
+/* The running state of a softmax: `sum` adds up exp(logit - max). */
+struct softmax {
+    float max, sum;
+};
+
+/* Turns the first n_visible of a strip of logits into exp(logit - max), and the others into 0.
+ * Returns the factor by which earlier weights have shrunk. */
+static inline float softmax_add(const struct cpu_loops *loops, struct softmax *softmax, float *logits,
+                                int n_visible)
+{
+    for (int i = MAX(n_visible, 0); i < STRIP; i++)
+        logits[i] = -INFINITY;
+    float max = loops->largest(logits, STRIP), factor = 1;
+    if (max > softmax->max) {
+        factor = expf(softmax->max - max);
+        softmax->max = max;
+    }
+    softmax->sum = softmax->sum * factor + loops->exponentiate(logits, STRIP, softmax->max);
+    return factor;
+}

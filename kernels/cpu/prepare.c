@@ -1,0 +1,113 @@
+/* From the QKV projection to queries and cache pages. */
+#include "kernels/cpu/pages.h"
+#include "kernels/numeric.h"
+
+enum { FINE_STRIDE = PAGE_TOKENS / FINE_PER_PAGE };
+
+struct rotation {
+    float cosines[MAX_DEPTH / 2], sines[MAX_DEPTH / 2];
+};
+
+static void load_head(const struct cpu_loops *loops, float *x, const struct prepare_params *p, int32_t row,
+                      int32_t column, const float *norm, const struct rotation *rotation)
+{
+    const int head_dim = p->cache.head_dim, half = head_dim / 2;
+    activations_load(loops, x, &p->qkv, row, column, head_dim);
+    if (norm) {
+        float squares = 0;
+        for (int i = 0; i < head_dim; i++)
+            squares += x[i] * x[i];
+        const float scale = 1 / sqrtf(squares / head_dim + p->norm_eps);
+        for (int i = 0; i < head_dim; i++)
+            x[i] *= scale * norm[i];
+    }
+    for (int i = 0; rotation && i < half; i++) {
+        const float first = x[i], second = x[i + half];
+        x[i] = first * rotation->cosines[i] - second * rotation->sines[i];
+        x[i + half] = second * rotation->cosines[i] + first * rotation->sines[i];
+    }
+}
+
+static void prepare_row(const struct cpu_loops *loops, const struct prepare_params *p, int32_t row)
+{
+    const int32_t position = p->batch.positions[row], head_dim = p->cache.head_dim;
+    const int32_t block = position / PAGE_TOKENS, token = position % PAGE_TOKENS;
+    struct rotation angles, *rotation = p->inv_freq ? &angles : NULL;
+    for (int i = 0; rotation && i < head_dim / 2; i++) {
+        const float angle = (float)position * p->inv_freq[i];
+        rotation->cosines[i] = cosf(angle) * p->rope_scale;
+        rotation->sines[i] = sinf(angle) * p->rope_scale;
+    }
+
+    float x[MAX_DEPTH];
+    for (int32_t h = 0; h < p->n_heads; h++) {
+        load_head(loops, x, p, row, h * head_dim, p->q_norm, rotation);
+        loops->narrow((uint16_t *)p->q + ((size_t)row * p->n_heads + h) * head_dim, DTYPE_BF16, x, head_dim,
+                      1);
+    }
+    for (int32_t h = 0; h < p->cache.n_kv_heads; h++) {
+        const struct head_pages head = head_pages(&p->cache, &p->batch, row, h);
+        uint16_t *keys = page_keys(&head, block);
+        load_head(loops, x, p, row, p->k_column + h * head_dim, p->k_norm, rotation);
+        for (int i = 0; i < head_dim; i++)
+            keys[i * PAGE_TOKENS + token] = bf16_from_float(x[i]);
+
+        const uint16_t *value =
+            (uint16_t *)p->qkv.data + (size_t)row * p->qkv.stride + p->v_column + h * head_dim;
+        for (int i = 0; i < head_dim; i += STRIP)
+            memcpy(page_values(&head, block, i) + token * STRIP, value + i, STRIP * sizeof *value);
+    }
+}
+
+/* Keys lie across the page, so threads that shared one would fight over every cache line. */
+static void append_task(const void *context, int64_t index)
+{
+    const struct job *job = context;
+    const struct prepare_params *p = job->params;
+    for (int32_t row = index * PAGE_TOKENS; row < MIN((index + 1) * PAGE_TOKENS, p->batch.n_rows); row++)
+        prepare_row(job->loops, p, row);
+}
+
+/* Stores the mean of the n_tokens keys before position `end`, its elements dst_stride apart. */
+static void pool_window(uint16_t *dst, int dst_stride, const struct head_pages *head, int32_t end,
+                        int n_tokens)
+{
+    if (end < n_tokens)
+        return;
+    const int head_dim = head->cache->head_dim;
+    float sums[MAX_DEPTH] = {0};
+    for (int32_t position = end - n_tokens; position < end; position++) {
+        const uint16_t *key = page_keys(head, position / PAGE_TOKENS) + position % PAGE_TOKENS;
+        for (int i = 0; i < head_dim; i++)
+            sums[i] += bf16_to_float(key[i * PAGE_TOKENS]);
+    }
+    for (int i = 0; i < head_dim; i++)
+        dst[i * dst_stride] = bf16_from_float(sums[i] / n_tokens);
+}
+
+static void windows_task(const void *context, int64_t index)
+{
+    const struct prepare_params *p = ((const struct job *)context)->params;
+    for (int32_t row = index * PAGE_TOKENS; row < MIN((index + 1) * PAGE_TOKENS, p->batch.n_rows); row++) {
+        const int32_t position = p->batch.positions[row], block = position / PAGE_TOKENS, end = position + 1;
+        if (end % FINE_STRIDE != 0)
+            continue;
+        for (int32_t h = 0; h < p->cache.n_kv_heads; h++) {
+            const struct head_pages head = head_pages(&p->cache, &p->batch, row, h);
+            uint16_t *fine = page_fine(&head, block) + position % PAGE_TOKENS / FINE_STRIDE;
+            pool_window(fine, FINE_PER_PAGE, &head, end, 2 * FINE_STRIDE);
+            if (end % PAGE_TOKENS == 0)
+                pool_window(page_coarse(&head, block), 1, &head, end, 2 * PAGE_TOKENS);
+        }
+    }
+}
+
+void cpu_prepare(struct device *device, const struct prepare_params *params)
+{
+    assert(params->cache.head_dim == 64 || params->cache.head_dim == 128);
+    assert(params->qkv.type == DTYPE_BF16 && !params->q_norm == !params->k_norm);
+    const int64_t n_tasks = CEIL_DIV(params->batch.n_rows, PAGE_TOKENS);
+    cpu_run(device, append_task, params, n_tasks);
+    if (params->cache.pooled)
+        cpu_run(device, windows_task, params, n_tasks);
+}

@@ -1,0 +1,112 @@
+/* Operations on one row of activations at a time. */
+#include <assert.h>
+#include <math.h>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/numeric.h"
+
+enum { ROWS_PER_TASK = 16 };
+
+float fp8_amax(const float *x, int n)
+{
+    uint32_t amax = float_to_bits(FP8_MIN_AMAX); /* Magnitudes order as their bits do, with NaN on top. */
+    for (int i = 0; i < n; i++)
+        amax = MAX(amax, float_to_bits(x[i]) & 0x7fffffff);
+    return float_from_bits(amax);
+}
+
+static char *value_at(const struct activations *a, int32_t row, int32_t column)
+{
+    return (char *)a->data + ((size_t)row * a->stride + column) * dtype_size_bytes(a->type);
+}
+
+static float *scale_at(const struct activations *a, int32_t row, int32_t column)
+{
+    return &a->scales[(size_t)(column / SCALE_GROUP) * a->scale_stride + row];
+}
+
+void activations_load(const struct cpu_loops *loops, float *dst, const struct activations *src, int32_t row,
+                      int32_t column, int n)
+{
+    if (src->type != DTYPE_FP8) {
+        loops->widen(dst, value_at(src, row, column), src->type, n, 1);
+        return;
+    }
+    for (int i = 0; i < n; i += SCALE_GROUP)
+        loops->widen(dst + i, value_at(src, row, column + i), DTYPE_FP8, MIN(n - i, SCALE_GROUP),
+                     *scale_at(src, row, column + i));
+}
+
+void activations_store(const struct cpu_loops *loops, const struct activations *dst, int32_t row,
+                       int32_t column, const float *src, int n)
+{
+    if (dst->type != DTYPE_FP8) {
+        loops->narrow(value_at(dst, row, column), dst->type, src, n, 1);
+        return;
+    }
+    for (int i = 0; i < n; i += SCALE_GROUP) {
+        int width = MIN(n - i, SCALE_GROUP);
+        float amax = fp8_amax(src + i, width);
+        loops->narrow(value_at(dst, row, column + i), DTYPE_FP8, src + i, width, FP8_MAX / amax);
+        *scale_at(dst, row, column + i) = amax / FP8_MAX;
+    }
+}
+
+static void norm_row(const struct cpu_loops *loops, const struct norm_params *p, int32_t row)
+{
+    const int32_t source = p->rows ? p->rows[row] : row, width = p->width;
+    float *residual = p->residual + (size_t)source * width;
+    float x[MAX_NORM_WIDTH];
+    if (p->delta.data) {
+        loops->widen(x, value_at(&p->delta, source, 0), DTYPE_BF16, width, p->delta_scale);
+        for (int32_t i = 0; i < width; i++)
+            x[i] += residual[i];
+        if (!p->rows)
+            memcpy(residual, x, width * sizeof *x);
+    } else {
+        memcpy(x, residual, width * sizeof *x);
+    }
+
+    double squares = 0;
+    for (int32_t i = 0; i < width; i++)
+        squares += (double)x[i] * x[i];
+    const float scale = p->out_scale / sqrt(squares / width + p->eps);
+    for (int32_t i = 0; i < width; i++)
+        x[i] *= scale * p->weight[i];
+    activations_store(loops, &p->out, row, 0, x, width);
+}
+
+static void norm_task(const void *context, int64_t index)
+{
+    const struct job *job = context;
+    const struct norm_params *p = job->params;
+    for (int32_t row = index * ROWS_PER_TASK; row < MIN((index + 1) * ROWS_PER_TASK, p->n_rows); row++)
+        norm_row(job->loops, p, row);
+}
+
+void cpu_norm(struct device *device, const struct norm_params *params)
+{
+    assert(params->width % 8 == 0 && params->width <= MAX_NORM_WIDTH);
+    assert(!params->delta.data || params->delta.type == DTYPE_BF16);
+    cpu_run(device, norm_task, params, CEIL_DIV(params->n_rows, ROWS_PER_TASK));
+}
+
+static void quantize_task(const void *context, int64_t index)
+{
+    const struct job *job = context;
+    const struct quantize_params *p = job->params;
+    for (int32_t row = index * ROWS_PER_TASK; row < MIN((index + 1) * ROWS_PER_TASK, p->n_rows); row++) {
+        for (int32_t column = 0; column < p->width; column += SCALE_GROUP) {
+            float x[SCALE_GROUP];
+            int n = MIN(p->width - column, SCALE_GROUP);
+            activations_load(job->loops, x, &p->in, row, column, n);
+            activations_store(job->loops, &p->out, row, column, x, n);
+        }
+    }
+}
+
+void cpu_quantize(struct device *device, const struct quantize_params *params)
+{
+    assert(params->in.type == DTYPE_BF16 && params->out.type == DTYPE_FP8);
+    cpu_run(device, quantize_task, params, CEIL_DIV(params->n_rows, ROWS_PER_TASK));
+}

@@ -1,0 +1,109 @@
+/* vec: a register of floats, in AVX2 if the compiler targets it and in generic vectors otherwise. */
+#pragma once
+#include "kernels/numeric.h"
+#include "kernels/tensors.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#define VEC_NAME "AVX2"
+enum { LANES = 8 };
+#else
+#define VEC_NAME "portable"
+enum { LANES = 4 };
+#endif
+
+#define VEC_INLINE static inline __attribute__((always_inline))
+
+typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t vec_int __attribute__((vector_size(sizeof(vec))));
+typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+
+VEC_INLINE vec vec_load(const void *src)
+{
+    vec x;
+    memcpy(&x, src, sizeof x);
+    return x;
+}
+
+VEC_INLINE void vec_store(float *dst, vec x)
+{
+    memcpy(dst, &x, sizeof x);
+}
+
+VEC_INLINE vec vec_all(float x)
+{
+    return x - (vec){0};
+}
+
+VEC_INLINE vec vec_select(vec_int condition, vec yes, vec no)
+{
+    return (vec)((condition & (vec_int)yes) | (~condition & (vec_int)no));
+}
+
+/* vec_widen() reads FP8 as the fp16 number with the same fields, which is this many times smaller. */
+#define FP8_WIDEN_FACTOR 256.0f
+
+#ifdef __AVX2__
+
+VEC_INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+VEC_INLINE vec vec_widen(const void *src, enum dtype type)
+{
+    if (type == DTYPE_F32)
+        return vec_load(src);
+    if (type == DTYPE_F16)
+        return _mm256_cvtph_ps(_mm_loadu_si128(src));
+    if (type == DTYPE_BF16) { /* A broadcast is only a load, so this takes one arithmetic instruction. */
+        const __m256i to_high_halves = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                                         0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
+        return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(src)), to_high_halves);
+    }
+    /* Bit 14 now repeats the sign. It must be 0, or 1 for NaN: the one code that carries when incremented. */
+    __m128i half = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(src)), 7);
+    return _mm256_cvtph_ps(half ^ (_mm_add_epi16(half, _mm_set1_epi16(1 << 7)) & _mm_set1_epi16(1 << 14)));
+}
+
+#else
+
+VEC_INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    return a * b + c;
+}
+
+VEC_INLINE vec vec_widen(const void *src, enum dtype type)
+{
+    if (type == DTYPE_F32)
+        return vec_load(src);
+    if (type == DTYPE_BF16) {
+        uint16_t codes __attribute__((vector_size(LANES * sizeof(uint16_t))));
+        memcpy(&codes, src, sizeof codes);
+        return (vec)(__builtin_convertvector(codes, vec_bits) << 16);
+    }
+    vec x = {0};
+    for (int i = 0; i < LANES; i++)
+        x[i] = type == DTYPE_F16 ? f16_to_float(((const uint16_t *)src)[i])
+                                 : fp8_to_float(((const uint8_t *)src)[i]) / FP8_WIDEN_FACTOR;
+    return x;
+}
+
+#endif
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, to two units in the last place. Keeps NaN; gives no subnormals. */
+VEC_INLINE vec vec_exp(vec x)
+{
+    const float log2e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
+    const float rounder = 0x1.8p23f + 127; /* Adding it leaves n + 127 in the low bits. */
+    vec biased = vec_fma(x, vec_all(log2e), vec_all(rounder)), n = biased - rounder;
+    vec r = vec_fma(n, vec_all(-ln2_low), vec_fma(n, vec_all(-ln2_high), x));
+
+    static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec series = vec_all(taylor[0]);
+    for (size_t i = 1; i < ARRAY_LEN(taylor); i++)
+        series = vec_fma(series, r, vec_all(taylor[i]));
+
+    vec result = vec_select(x < -86.0f, vec_all(0), series * (vec)((vec_bits)biased << 23));
+    return vec_select(x > 88.3f, vec_all(__builtin_inff()), result);
+}
