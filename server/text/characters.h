@@ -1,0 +1,27 @@
+/* Stepping through text that is known to be valid UTF-8. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+#include <utf8proc.h>
+
+static inline size_t character_size(char lead)
+{
+    uint8_t byte = (uint8_t)lead;
+    return 1 + (byte >= 0xc0) + (byte >= 0xe0) + (byte >= 0xf0);
+}
+
+static inline int32_t character_at(const char *text)
+{
+    int32_t c;
+    utf8proc_iterate((const uint8_t *)text, (utf8proc_ssize_t)character_size(*text), &c);
+    return c;
+}
+
+/* Where the character that ends at `offset` starts. */
+static inline size_t character_before(const char *text, size_t offset)
+{
+    do
+        offset--;
+    while ((text[offset] & 0xc0) == 0x80);
+    return offset;
+}
