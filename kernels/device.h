@@ -77,6 +77,9 @@ struct device {
 int cpu_device_open(struct device **out, struct error *err);
 int cuda_device_open(struct device **out, int index, struct error *err);
 
+/* A CUDA device's cudaStream_t, on which a benchmark records its own events. */
+void *cuda_device_stream(struct device *device);
+
 #ifdef __cplusplus
 }
 #endif

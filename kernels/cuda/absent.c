@@ -10,3 +10,9 @@ int cuda_device_open(struct device **out, int index, struct error *err)
     return error_set(err, ENOTSUP,
                      "this skimd was built without CUDA; install the toolkit and build it again");
 }
+
+void *cuda_device_stream(struct device *device)
+{
+    (void)device;
+    return NULL;
+}

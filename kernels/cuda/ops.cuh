@@ -12,9 +12,12 @@ struct cuda_device {
     int index;
     int n_sms;
 
+    /* Also selects the card, which CUDA keeps per thread: the caller need not be the one that opened it. */
     static cuda_device &of(device *base)
     {
-        return *reinterpret_cast<cuda_device *>(base);
+        cuda_device &gpu = *reinterpret_cast<cuda_device *>(base);
+        gpu.check(cudaSetDevice(gpu.index));
+        return gpu;
     }
 
     void check(cudaError_t status)
