@@ -1,0 +1,51 @@
+/* The host's kernels/cuda/hw/launch.cuh. Each header in this folder has its contract in the one it shadows.
+ */
+#pragma once
+#include <cuda_runtime.h>
+
+struct launch_shape {
+    dim3 grid;
+    int n_threads;
+    int shared_bytes = 0;
+    int cluster_blocks = 1;
+};
+
+constexpr int MAX_SHARED_BYTES = 227 * 1024;
+
+namespace emulator
+{
+void run_grid(const char *name, const launch_shape &shape, const std::function<void()> &kernel);
+void *shared_base(size_t size_bytes);
+} // namespace emulator
+
+template <auto Kernel, typename... Args>
+cudaError_t launch_on(cudaStream_t stream, const launch_shape &shape, const Args &...args)
+{
+    const char *name = __PRETTY_FUNCTION__;
+    return emulator::enqueue(stream, [=] { emulator::run_grid(name, shape, [&] { Kernel(args...); }); });
+}
+
+template <typename T>
+T &shared_memory()
+{
+    return *static_cast<T *>(emulator::shared_base(sizeof(T)));
+}
+
+uint32_t shared_address(const void *pointer);
+void grid_wait();
+
+inline void grid_release()
+{
+}
+
+template <int Registers>
+void shrink_registers()
+{
+    static_assert(Registers >= 24 && Registers <= 256 && Registers % 8 == 0);
+}
+
+template <int Registers>
+void grow_registers()
+{
+    shrink_registers<Registers>();
+}

@@ -1,0 +1,91 @@
+/* The emulator's own state: the one cluster that is running, and its scheduler. */
+#pragma once
+#include <deque>
+#include <vector>
+
+#include "kernels/cuda/hw/copy.cuh"
+#include "kernels/cuda/hw/wgmma.cuh"
+
+namespace emulator
+{
+constexpr int POISON = 0xff; /* NaN in every float type, and -1 as an index. */
+
+struct block;
+
+struct box {
+    tensor_map map;
+    int column_bytes, row;
+    uint8_t *shared;
+};
+
+struct thread {
+    void *stack_pointer;
+    block *owner;
+    int index;
+
+    const char *waits_for; /* NULL while it can run, and once it has ended. */
+    const void *waits_on;
+    unsigned collective_mask;
+    void (*combine)(void *const *operands);
+    void *operand;
+
+    std::deque<box> box_stores;
+    std::vector<wgmma> wgmmas;
+    int n_wgmma_groups;
+    bool has_fenced;
+};
+
+struct warp {
+    unsigned live_lanes, waiting_lanes;
+};
+
+struct barrier {
+    int n_arrived, n_expected;
+};
+
+struct block {
+    dim3 index;
+    uint8_t *shared;
+    thread *threads;
+    int n_live;
+    warp warps[32];
+    barrier barriers[16];
+};
+
+struct cluster {
+    launch_shape shape;
+    std::vector<block> blocks;
+    int n_live, n_arrived;
+};
+
+extern cluster running;
+extern thread *self; /* NULL outside a kernel's threads. */
+
+/* Prints the kernel, the thread and the message, and aborts. */
+[[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* scheduler.cpp. The thread that was woken last runs first, so that warps drift as far apart as they can. */
+void sleep_on(const void *object, const char *description);
+void wake(thread &sleeper);
+void wake_all(block &owner, const void *object);
+void yield_to_waiters(block &owner, const void *object);
+
+/* runtime.cpp and scheduler.cpp. Both fail unless the bytes are aligned and lie within one allocation. */
+void check_global(const char *what, const void *pointer, size_t size_bytes, size_t alignment);
+block &check_shared(const char *what, const void *pointer, size_t size_bytes, size_t alignment);
+uint8_t *shared_pointer(uint32_t address);
+
+/* sync.cpp */
+void leave_barriers(); /* Nobody waits for a thread that has ended. */
+void count_bytes(mbarrier &barrier, int size_bytes);
+
+/* copy.cpp */
+bool land_awaited_load();
+void check_no_loads_into(const block &ended);
+
+/* The 128-byte swizzle works on address bits. */
+inline uintptr_t swizzle(uintptr_t address)
+{
+    return address ^ (address >> 3 & 0x70);
+}
+} // namespace emulator
