@@ -1,0 +1,83 @@
+#include "server/model/model.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "server/model/internal.h"
+
+static int add_attention(struct model *model, struct error *err)
+{
+    const struct model_config *config = &model->config;
+    model->attention = calloc(config->n_layers, sizeof *model->attention);
+    if (!model->attention)
+        return error_set(err, ENOMEM, "out of memory");
+    for (int32_t i = 0; i < config->n_layers; i++) {
+        model->attention[i] = (struct attention_layer){
+            .config = config->attention,
+            .q_norm = model->weights.layers[i].q_norm,
+            .k_norm = model->weights.layers[i].k_norm,
+            .norm_eps = config->norm_eps,
+            .inv_freq = model->weights.inv_freq,
+            .rope_scale = config->rope.scale,
+        };
+    }
+    return 0;
+}
+
+static const char *describe_type(const struct linear *linear)
+{
+    static const char *const names[] = {
+        [DTYPE_BF16] = "bf16", [DTYPE_F16] = "fp16", [DTYPE_F32] = "fp32", [DTYPE_FP8] = "FP8 weights only"};
+    return linear->in_type == DTYPE_FP8 ? "FP8" : names[linear->w.type];
+}
+
+static void describe(struct model *model)
+{
+    struct model_config *config = &model->config;
+    double n_parameters = (double)model->weights.n_parameters;
+    bool billions = n_parameters >= 999.5e6;
+    /* The layers that an FP8 checkpoint leaves alone are at its ends. */
+    const struct linear *typical = &model->weights.layers[config->n_layers / 2].down;
+    snprintf(config->info.description, sizeof config->info.description,
+             "%s, %.3g%c %sparameters, %s, %s attention", config->family,
+             n_parameters / (billions ? 1e9 : 1e6), billions ? 'B' : 'M',
+             config->info.dummy_weights ? "random " : "", describe_type(typical),
+             backends[config->attention.backend]->name);
+}
+
+int model_load(struct model **out, const char *folder, struct device *device,
+               const struct model_options *options, struct error *err)
+{
+    struct model *model = calloc(1, sizeof *model);
+    if (!model)
+        return error_set(err, ENOMEM, "out of memory");
+    model->device = device;
+    int rc = model_config_read(&model->config, folder, options, err);
+    if (rc == 0)
+        rc = model_weights_load(&model->weights, folder, &model->config, options->quantization, device, err);
+    if (rc == 0)
+        rc = add_attention(model, err);
+    if (rc < 0) {
+        model_free(model);
+        return rc;
+    }
+    describe(model);
+    *out = model;
+    return 0;
+}
+
+void model_free(struct model *model)
+{
+    if (!model)
+        return;
+    model->device->ops->free(model->device, model->memory);
+    model_weights_free(&model->weights, model->device);
+    free(model->attention);
+    free(model);
+}
+
+const struct model_info *model_info(const struct model *model)
+{
+    return &model->config.info;
+}

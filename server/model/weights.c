@@ -1,0 +1,359 @@
+/* The model is walked twice: once to check the checkpoint and measure, and once more, with the memory in
+ * hand, to list the transfers. So a damaged checkpoint fails before any of its data is read. */
+#include "server/model/weights.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/arena.h"
+#include "base/buffer.h"
+#include "server/model/transfer.h"
+
+enum { MAX_NAME_BYTES = 128 };
+
+struct walk {
+    const char *folder;
+    const struct model_config *config;
+    const struct device *device;
+    enum quantization quantization;
+    struct checkpoint *checkpoint; /* NULL for random weights. */
+
+    char prefix[32]; /* Of the names being looked up: "model.layers.7." */
+    struct arena arena;
+    struct buffer transfers;
+    int64_t n_parameters;
+    struct error *err; /* The first failure sticks, and the walk goes on. */
+};
+
+#define walk_fail(walk, ...) ((walk)->err->code ? (void)0 : error_format((walk)->err, EINVAL, __VA_ARGS__))
+
+/* Finding tensors */
+
+static const struct tensor *take(struct walk *walk, const char *module, const char *suffix)
+{
+    char name[MAX_NAME_BYTES];
+    snprintf(name, sizeof name, "%s%s.%s", walk->prefix, module, suffix);
+    return checkpoint_take(walk->checkpoint, name);
+}
+
+static bool has_shape(const struct tensor *tensor, int32_t n_rows, int32_t n_columns)
+{
+    return tensor->n_rows == n_rows && tensor->n_columns == n_columns;
+}
+
+/* A transfer that has no place to go yet. */
+static struct transfer find_tensor(struct walk *walk, const char *module, const char *suffix, int32_t n_rows,
+                                   int32_t n_columns, float deviation)
+{
+    walk->n_parameters += (int64_t)n_rows * n_columns;
+    struct transfer transfer = {
+        .n_rows = n_rows, .deviation = deviation, .matrix.k = n_columns, .block_stride = 1};
+    if (!walk->checkpoint)
+        return transfer;
+    const struct tensor *tensor = transfer.tensor = take(walk, module, suffix);
+    if (!tensor)
+        walk_fail(walk, "%s: config.json calls for tensor %s%s.%s, which the safetensors files lack",
+                  walk->folder, walk->prefix, module, suffix);
+    else if (!has_shape(tensor, n_rows, n_columns))
+        walk_fail(walk, "%s: tensor %s is %lld x %lld, but config.json calls for %d x %d", tensor->file->path,
+                  tensor->name, (long long)tensor->n_rows, (long long)tensor->n_columns, n_rows, n_columns);
+    return transfer;
+}
+
+/* Both names are multipliers, whatever "inv" suggests. The shape tells the kind. */
+static void find_scales(struct walk *walk, const char *module, struct transfer *transfer)
+{
+    const struct tensor *scales = take(walk, module, "weight_scale_inv");
+    if (!scales)
+        scales = take(walk, module, "weight_scale");
+    transfer->scales = scales;
+    if (!scales)
+        walk_fail(walk, "%s: tensor %s is FP8, but has no weight_scale or weight_scale_inv",
+                  transfer->tensor->file->path, transfer->tensor->name);
+    else if (scales->type == DTYPE_FP8)
+        walk_fail(walk, "%s: tensor %s must not be FP8", scales->file->path, scales->name);
+    else if (has_shape(scales, 1, 1))
+        transfer->scale_kind = SCALES_PER_TENSOR;
+    else if (has_shape(scales, transfer->n_rows, 1))
+        transfer->scale_kind = SCALES_PER_ROW;
+    else if (has_shape(scales, CEIL_DIV(transfer->n_rows, SCALE_GROUP),
+                       CEIL_DIV(transfer->matrix.k, SCALE_GROUP)))
+        transfer->scale_kind = SCALES_PER_BLOCK;
+    else
+        walk_fail(walk,
+                  "%s: tensor %s is %lld x %lld, which is not one scale per tensor, row or 128 x 128 block",
+                  scales->file->path, scales->name, (long long)scales->n_rows, (long long)scales->n_columns);
+}
+
+/* Random values keep the variance of their input. */
+static struct transfer find_matrix(struct walk *walk, const char *module, int32_t n, int32_t k)
+{
+    struct transfer transfer = find_tensor(walk, module, "weight", n, k, 1 / sqrtf(k));
+    if (transfer.tensor && transfer.tensor->type == DTYPE_FP8)
+        find_scales(walk, module, &transfer);
+    return transfer;
+}
+
+static bool ends_with(const char *string, const char *end)
+{
+    size_t length = strlen(string), end_length = strlen(end);
+    return length >= end_length && strcmp(string + length - end_length, end) == 0;
+}
+
+/* A tensor that nothing took is a part of the model that the forward pass would silently leave out. */
+static void refuse_leftovers(struct walk *walk)
+{
+    /* Stored RoPE tables, and fixed scales for activations and for a quantised cache. */
+    static const char *const unneeded[] = {".inv_freq",     ".cos_cached", ".sin_cached", ".input_scale",
+                                           ".output_scale", ".q_scale",    ".k_scale",    ".v_scale",
+                                           ".kv_scale",     ".prob_scale"};
+    for (size_t i = 0; i < walk->checkpoint->n_tensors; i++) {
+        const struct tensor *tensor = &walk->checkpoint->tensors[i];
+        bool known =
+            tensor->taken || (walk->config->tied_head && strcmp(tensor->name, "lm_head.weight") == 0);
+        for (size_t j = 0; j < ARRAY_LEN(unneeded) && !known; j++)
+            known = ends_with(tensor->name, unneeded[j]);
+        if (!known)
+            walk_fail(walk, "%s: tensor %.100s has no place in the %s model that config.json describes",
+                      tensor->file->path, tensor->name, walk->config->family);
+    }
+}
+
+/* Choosing types */
+
+static bool multiplies(const struct device *device, enum dtype type)
+{
+    return device->weight_types >> type & 1;
+}
+
+/* The type that the checkpoint gives all the parts, or bf16 if they differ. */
+static enum dtype stored_type(const struct walk *walk, const struct transfer *parts, size_t n_parts)
+{
+    if (!walk->checkpoint)
+        return walk->config->fp8_checkpoint ? DTYPE_FP8 : DTYPE_BF16;
+    for (size_t i = 0; i < n_parts; i++)
+        if (!parts[i].tensor || parts[i].tensor->type != parts[0].tensor->type)
+            return DTYPE_BF16;
+    return parts[0].tensor->type;
+}
+
+/* The types for projections that must agree. An FP8 checkpoint left its other layers alone for a reason,
+ * so `auto` does too. */
+static struct linear choose_types(const struct walk *walk, const struct transfer *parts, size_t n_parts)
+{
+    const struct device *device = walk->device;
+    enum dtype stored = stored_type(walk, parts, n_parts);
+    bool fp8_by_default = device->kind != DEVICE_CPU && multiplies(device, DTYPE_FP8) &&
+                          (stored == DTYPE_FP8 || !walk->config->fp8_checkpoint);
+    if (walk->quantization == QUANTIZATION_FP8 || (walk->quantization == QUANTIZATION_AUTO && fp8_by_default))
+        return (struct linear){.w.type = DTYPE_FP8, .in_type = DTYPE_FP8};
+    bool usable = multiplies(device, stored) && (stored != DTYPE_FP8 || device->widens_fp8);
+    return (struct linear){.w.type = usable ? stored : DTYPE_BF16, .in_type = DTYPE_BF16};
+}
+
+/* Placing */
+
+static float *take_floats(struct walk *walk, size_t n_values)
+{
+    return arena_take(&walk->arena, n_values * sizeof(float));
+}
+
+/* Lays out a matrix of n rows, whose type is set, and sends the parts to their blocks in it. */
+static void place_matrix(struct walk *walk, struct weights *w, int32_t n, struct transfer *parts,
+                         size_t n_parts)
+{
+    w->n = n;
+    w->k = parts[0].matrix.k;
+    w->data = arena_take(&walk->arena, weights_size_bytes(w->n, w->k, w->type));
+    if (w->type == DTYPE_FP8) {
+        w->scales = take_floats(walk, (size_t)CEIL_DIV(w->n, SCALE_GROUP) * CEIL_DIV(w->k, SCALE_GROUP));
+        bool per_row = false;
+        for (size_t i = 0; i < n_parts; i++)
+            per_row |= parts[i].scale_kind == SCALES_PER_ROW;
+        w->row_scales = per_row ? take_floats(walk, ROUND_UP(w->n, SCALE_GROUP)) : NULL;
+    }
+    for (size_t i = 0; i < n_parts; i++) {
+        parts[i].matrix = *w;
+        buffer_append(&walk->transfers, &parts[i], sizeof parts[i]);
+    }
+}
+
+/* Vectors are padded to whole blocks, so ones placed in a row lie like the parts of a fused matrix. */
+static const float *place_vector(struct walk *walk, const char *module, const char *suffix, int32_t n,
+                                 float deviation)
+{
+    struct transfer transfer = find_tensor(walk, module, suffix, n, 1, deviation);
+    if (transfer.tensor && transfer.tensor->type == DTYPE_FP8)
+        walk_fail(walk, "%s: tensor %s must not be FP8", transfer.tensor->file->path, transfer.tensor->name);
+    transfer.vector = take_floats(walk, ROUND_UP(n, SCALE_GROUP));
+    buffer_append(&walk->transfers, &transfer, sizeof transfer);
+    return transfer.vector;
+}
+
+static const float *place_norm(struct walk *walk, const char *module, int32_t n)
+{
+    return place_vector(walk, module, "weight", n, 1);
+}
+
+static const float *place_bias(struct walk *walk, const char *module, int32_t n)
+{
+    return place_vector(walk, module, "bias", n, 0.1f);
+}
+
+static void place_attention(struct walk *walk, struct layer_weights *layer, int32_t k_column,
+                            int32_t v_column)
+{
+    const struct model_config *config = walk->config;
+    int32_t hidden = config->hidden_size, head_dim = config->attention.head_dim;
+    int32_t q_width = config->attention.n_heads * head_dim,
+            kv_width = config->attention.n_kv_heads * head_dim;
+    layer->attention_norm = place_norm(walk, "input_layernorm", hidden);
+
+    struct transfer qkv[3];
+    qkv[0] = find_matrix(walk, "self_attn.q_proj", q_width, hidden);
+    qkv[1] = find_matrix(walk, "self_attn.k_proj", kv_width, hidden);
+    qkv[2] = find_matrix(walk, "self_attn.v_proj", kv_width, hidden);
+    qkv[1].block = k_column / SCALE_GROUP;
+    qkv[2].block = v_column / SCALE_GROUP;
+    layer->qkv = choose_types(walk, qkv, 3);
+    place_matrix(walk, &layer->qkv.w, v_column + kv_width, qkv, 3);
+    if (config->qkv_bias) {
+        layer->qkv.bias = place_bias(walk, "self_attn.q_proj", q_width);
+        place_bias(walk, "self_attn.k_proj", kv_width);
+        place_bias(walk, "self_attn.v_proj", kv_width);
+    }
+    if (config->qk_norm) {
+        layer->q_norm = place_norm(walk, "self_attn.q_norm", head_dim);
+        layer->k_norm = place_norm(walk, "self_attn.k_norm", head_dim);
+    }
+
+    struct transfer o = find_matrix(walk, "self_attn.o_proj", hidden, q_width);
+    layer->o = choose_types(walk, &o, 1);
+    place_matrix(walk, &layer->o.w, hidden, &o, 1);
+    if (config->o_bias)
+        layer->o.bias = place_bias(walk, "self_attn.o_proj", hidden);
+}
+
+static void place_mlp(struct walk *walk, struct layer_weights *layer)
+{
+    int32_t hidden = walk->config->hidden_size, width = walk->config->intermediate_size;
+    layer->mlp_norm = place_norm(walk, "post_attention_layernorm", hidden);
+
+    struct transfer mlp[3];
+    mlp[0] = find_matrix(walk, "mlp.gate_proj", width, hidden);
+    mlp[1] = find_matrix(walk, "mlp.up_proj", width, hidden);
+    mlp[2] = find_matrix(walk, "mlp.down_proj", hidden, width);
+    mlp[0].block_stride = mlp[1].block_stride = 2;
+    mlp[1].block = 1;
+    layer->gate_up = layer->down = choose_types(walk, mlp, 3);
+    place_matrix(walk, &layer->gate_up.w, 2 * ROUND_UP(width, SCALE_GROUP), mlp, 2);
+    place_matrix(walk, &layer->down.w, hidden, &mlp[2], 1);
+}
+
+/* The embedding or the head. Neither is ever FP8. */
+static struct weights place_table(struct walk *walk, const char *module, float deviation)
+{
+    int32_t vocab_size = walk->config->info.vocab_size;
+    struct transfer table = find_matrix(walk, module, vocab_size, walk->config->hidden_size);
+    table.deviation = deviation;
+    enum dtype stored = stored_type(walk, &table, 1);
+    struct weights w = {.type =
+                            stored != DTYPE_FP8 && multiplies(walk->device, stored) ? stored : DTYPE_BF16};
+    place_matrix(walk, &w, vocab_size, &table, 1);
+    return w;
+}
+
+static void place_model(struct walk *walk, struct model_weights *out)
+{
+    const struct model_config *config = walk->config;
+    const struct attention_config *heads = &config->attention;
+    walk->arena = (struct arena){.memory = out->memory};
+    walk->prefix[0] = '\0';
+    walk->n_parameters = 0;
+    buffer_truncate(&walk->transfers, 0);
+
+    /* Random tables undo the model's scalings, so that the residual and the logits are near 1. */
+    float head_deviation = 1 / (sqrtf(config->hidden_size) * config->logit_scale);
+    out->embedding =
+        place_table(walk, "model.embed_tokens", config->tied_head ? head_deviation : 1 / config->embed_scale);
+    out->head = config->tied_head ? out->embedding : place_table(walk, "lm_head", head_deviation);
+    out->final_norm = place_norm(walk, "model.norm", config->hidden_size);
+    out->inv_freq = take_floats(walk, ARRAY_LEN(config->rope.inv_freq));
+
+    out->k_column = ROUND_UP(heads->n_heads * heads->head_dim, SCALE_GROUP);
+    out->v_column = out->k_column + ROUND_UP(heads->n_kv_heads * heads->head_dim, SCALE_GROUP);
+    for (int32_t i = 0; i < config->n_layers; i++) {
+        snprintf(walk->prefix, sizeof walk->prefix, "model.layers.%d.", i);
+        place_attention(walk, &out->layers[i], out->k_column, out->v_column);
+        place_mlp(walk, &out->layers[i]);
+    }
+    out->n_parameters = walk->n_parameters;
+}
+
+/* Loading */
+
+static int load(struct walk *walk, struct model_weights *out, struct device *device)
+{
+    struct error *err = walk->err;
+    out->layers = calloc(walk->config->n_layers, sizeof *out->layers);
+    if (!out->layers)
+        return error_set(err, ENOMEM, "out of memory");
+    err->code = 0;
+    place_model(walk, out);
+    if (walk->checkpoint)
+        refuse_leftovers(walk);
+    if (err->code)
+        return error_status(err);
+
+    out->memory = device->ops->alloc(device, walk->arena.used_bytes);
+    if (!out->memory) {
+        size_t free_bytes, total_bytes;
+        device->ops->memory_info(device, &free_bytes, &total_bytes);
+        return error_set(err, ENOMEM, "%s: the weights need %.1f GiB, but %s has %.1f GiB free", walk->folder,
+                         walk->arena.used_bytes / 0x1p30, device->name, free_bytes / 0x1p30);
+    }
+    place_model(walk, out);
+    if (walk->transfers.failed)
+        return error_set(err, ENOMEM, "out of memory");
+
+    const struct transfer *transfers = (const struct transfer *)walk->transfers.data;
+    size_t n_transfers = walk->transfers.size_bytes / sizeof *transfers;
+    int rc = (walk->checkpoint ? transfer_files : transfer_random)(device, transfers, n_transfers, err);
+    if (rc < 0)
+        return rc;
+    const struct rope *rope = &walk->config->rope;
+    device->ops->upload(device, (float *)out->inv_freq, rope->inv_freq, sizeof rope->inv_freq);
+    return device->ops->synchronize(device, err);
+}
+
+int model_weights_load(struct model_weights *out, const char *folder, const struct model_config *config,
+                       enum quantization quantization, struct device *device, struct error *err)
+{
+    if (quantization == QUANTIZATION_FP8 && !multiplies(device, DTYPE_FP8))
+        return error_set(err, EINVAL, "%s cannot multiply FP8; use --quantization none", device->name);
+    struct walk walk = {
+        .folder = folder, .config = config, .device = device, .quantization = quantization, .err = err};
+    struct checkpoint checkpoint = {0};
+    if (!config->info.dummy_weights) {
+        if (checkpoint_open(&checkpoint, folder, err) < 0)
+            return error_status(err);
+        walk.checkpoint = &checkpoint;
+    }
+    struct model_weights weights = {0};
+    int rc = load(&walk, &weights, device);
+    if (rc < 0)
+        model_weights_free(&weights, device);
+    else
+        *out = weights;
+    buffer_free(&walk.transfers);
+    checkpoint_close(&checkpoint);
+    return rc;
+}
+
+void model_weights_free(struct model_weights *weights, struct device *device)
+{
+    device->ops->free(device, weights->memory);
+    free(weights->layers);
+}
