@@ -1,0 +1,23 @@
+kernel_tests_deps = [cpu_kernels_dep, cmocka, jansson]
+kernel_tests = static_library('kernel_tests',
+  'harness.c', 'operands.c', 'reference.c', 'scene.c', 'test_attention.c', 'test_gemm.c',
+  dependencies: kernel_tests_deps,
+)
+
+test_kernels = executable('test_kernels', 'main.c',
+  link_with: kernel_tests,
+  dependencies: [kernels_dep, kernel_tests_deps],
+  link_language: 'c',
+)
+test('cpu', test_kernels, args: ['cpu'], suite: 'kernels', timeout: 600)
+test('cpu-portable', test_kernels, args: ['cpu-portable', '--small'], suite: 'kernels', timeout: 600)
+test('cuda', test_kernels, args: ['cuda'], suite: ['kernels', 'gpu'], timeout: 600, is_parallel: false)
+
+if is_variable('emulated_cuda_dep')
+  test_kernels_emulated = executable('test_kernels_emulated', 'main.c',
+    c_args: '-DALWAYS_SMALL',
+    link_with: kernel_tests,
+    dependencies: [emulated_cuda_dep, kernel_tests_deps],
+  )
+  test('cuda-emulated', test_kernels_emulated, args: ['cuda'], suite: ['kernels', 'emulator'], timeout: 1800)
+endif

@@ -1,0 +1,165 @@
+#include "tests/kernels/reference.h"
+
+#include <math.h>
+
+#include "kernels/numeric.h"
+
+float decode(enum dtype type, const void *codes, size_t i)
+{
+    return type == DTYPE_BF16  ? bf16_to_float(((const uint16_t *)codes)[i])
+           : type == DTYPE_F16 ? f16_to_float(((const uint16_t *)codes)[i])
+           : type == DTYPE_FP8 ? fp8_to_float(((const uint8_t *)codes)[i])
+                               : ((const float *)codes)[i];
+}
+
+void encode(enum dtype type, void *codes, size_t i, float value)
+{
+    if (type == DTYPE_F32)
+        ((float *)codes)[i] = value;
+    else if (type == DTYPE_FP8)
+        ((uint8_t *)codes)[i] = fp8_from_float(value);
+    else
+        ((uint16_t *)codes)[i] = type == DTYPE_BF16 ? bf16_from_float(value) : f16_from_float(value);
+}
+
+double matrix_at(const struct matrix *w, int32_t row, int32_t column)
+{
+    double value = decode(w->type, w->codes, (size_t)row * w->k + column);
+    if (w->scales)
+        value *= w->scales[row / SCALE_GROUP * CEIL_DIV(w->k, SCALE_GROUP) + column / SCALE_GROUP];
+    return w->row_scales ? value * w->row_scales[row] : value;
+}
+
+struct expected reference_dot(const float *x, const double *y, int32_t n, double precision)
+{
+    double sum = 0, squares = 0;
+    for (int32_t i = 0; i < n; i++) {
+        const double term = x[i] * y[i];
+        sum += term;
+        squares += term * term;
+    }
+    return (struct expected){sum, precision * (sqrt(squares) + fabs(sum) / 2)};
+}
+
+struct expected reference_swiglu(struct expected gate, struct expected up)
+{
+    const double silu = gate.value / (1 + exp(-gate.value)), steepest = 1.1;
+    const double silu_slack = steepest * gate.slack + 1e-5 * fabs(silu);
+    return (struct expected){silu * up.value,
+                             silu_slack * (fabs(up.value) + up.slack) + fabs(silu) * up.slack};
+}
+
+void reference_rms_norm(double *x, const float *weight, int32_t n, double eps, double scale)
+{
+    double squares = 0;
+    for (int32_t i = 0; i < n; i++)
+        squares += x[i] * x[i];
+    for (int32_t i = 0; i < n; i++)
+        x[i] *= scale * weight[i] / sqrt(squares / n + eps);
+}
+
+void reference_rope(double *x, const float *inv_freq, int32_t head_dim, int32_t position, double scale)
+{
+    for (int32_t i = 0, half = head_dim / 2; i < half; i++) {
+        const double angle = (float)position * inv_freq[i], first = x[i], second = x[i + half];
+        x[i] = scale * (first * cos(angle) - second * sin(angle));
+        x[i + half] = scale * (second * cos(angle) + first * sin(angle));
+    }
+}
+
+int32_t count_windows(int32_t n_tokens, int32_t stride)
+{
+    return MAX(n_tokens / stride - 1, 0);
+}
+
+void reference_windows(float *windows, const struct head_history *head, int32_t stride)
+{
+    for (int32_t j = 0; j < count_windows(head->n_tokens, stride); j++) {
+        for (int32_t d = 0; d < head->head_dim; d++) {
+            float sum = 0; /* The contract fixes this sum's precision and order. */
+            for (int32_t token = j * stride; token < (j + 2) * stride; token++)
+                sum += head->keys[token * head->head_dim + d];
+            windows[j * head->head_dim + d] = bf16_to_float(bf16_from_float(sum / (2 * stride)));
+        }
+    }
+}
+
+static double logit(const float *q, const float *keys, int32_t index, int32_t head_dim)
+{
+    double sum = 0;
+    for (int32_t d = 0; d < head_dim; d++)
+        sum += (double)q[d] * keys[index * head_dim + d];
+    return sum / sqrt(head_dim);
+}
+
+/* The tests keep logits within +-350, so fp64 needs no running maximum. */
+double reference_log_normaliser(const float *q, const struct head_history *head, int32_t position)
+{
+    double sum = 0;
+    for (int32_t j = 0; j < count_windows(position + 1, PAGE_TOKENS); j++)
+        sum += exp(logit(q, head->coarse, j, head->head_dim));
+    return log(sum);
+}
+
+double reference_block_score(const float *q, const double *log_normalisers, int32_t group,
+                             const struct head_history *head, int32_t block)
+{
+    double best = 0;
+    for (int32_t j = MAX(FINE_PER_PAGE * block - 1, 0); j < FINE_PER_PAGE * (block + 1); j++) {
+        double sum = 0;
+        for (int32_t h = 0; h < group; h++)
+            sum += exp(logit(q + h * head->head_dim, head->fine, j, head->head_dim) - log_normalisers[h]);
+        best = fmax(best, sum);
+    }
+    return best;
+}
+
+void reference_top_blocks(int32_t *chosen, const uint16_t *scores, const struct sparsity *sparsity,
+                          int32_t position)
+{
+    const int32_t end = position / PAGE_TOKENS - sparsity->local_blocks;
+    for (int32_t block = sparsity->init_blocks; block < end; block++) {
+        int32_t n_better = 0;
+        for (int32_t other = sparsity->init_blocks; other < end && n_better < sparsity->n_chosen; other++) {
+            const float ours = bf16_to_float(scores[block]), theirs = bf16_to_float(scores[other]);
+            n_better += theirs > ours || (theirs == ours && other < block);
+        }
+        if (n_better < sparsity->n_chosen)
+            *chosen++ = block;
+    }
+}
+
+static bool sees_block(int32_t block, int32_t position, const struct sparsity *sparsity,
+                       const int32_t *chosen)
+{
+    if (!chosen || block < sparsity->init_blocks || block >= position / PAGE_TOKENS - sparsity->local_blocks)
+        return true;
+    for (int32_t i = 0; i < sparsity->n_chosen; i++)
+        if (chosen[i] == block)
+            return true;
+    return false;
+}
+
+void reference_attend(struct expected *out, const float *q, const struct head_history *head, int32_t position,
+                      const struct sparsity *sparsity, const int32_t *chosen)
+{
+    double sums[128] = {0}, squares[128] = {0}, total = 0;
+    for (int32_t block = 0; block <= position / PAGE_TOKENS; block++) {
+        if (!sees_block(block, position, sparsity, chosen))
+            continue;
+        for (int32_t token = block * PAGE_TOKENS; token < MIN((block + 1) * PAGE_TOKENS, position + 1);
+             token++) {
+            const double weight = exp(logit(q, head->keys, token, head->head_dim));
+            total += weight;
+            for (int32_t d = 0; d < head->head_dim; d++) {
+                const double term = weight * head->values[token * head->head_dim + d];
+                sums[d] += term;
+                squares[d] += term * term;
+            }
+        }
+    }
+    /* Tensor cores round each weight to bf16, and partial results may be kept in it too. */
+    for (int32_t d = 0; d < head->head_dim; d++)
+        out[d] = (struct expected){sums[d] / total,
+                                   (0x1p-6 * sqrt(squares[d]) + 0x1p-8 * fabs(sums[d])) / total + 1e-6};
+}

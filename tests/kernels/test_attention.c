@@ -1,0 +1,382 @@
+/* prepare, score_blocks, top_blocks and attend. Each stage is held against the reference on the device's own
+ * output of the stage before, so a failure names the stage at fault. */
+#include <math.h>
+
+#include "kernels/numeric.h"
+#include "tests/kernels/scene.h"
+
+struct attention_case {
+    const char *name;
+    enum case_size size;
+    struct layer layer;
+    struct {
+        int32_t n_cached, n_rows;
+    } prompts[6];        /* A prefill batch, up to the first without rows. Or else ... */
+    int32_t lengths[10]; /* ... a decode batch: each counts the new token, and PADDING is a padding row. */
+    int32_t n_copies;    /* Further decode rows, of any length up to the first one's. */
+    int32_t n_appended;  /* Of each decoded sequence's earlier tokens, how many came as decode rows. */
+};
+
+/* Sampled rows of a step, with what the device made of them and what the reference does. */
+struct audit {
+    const struct step *step;
+    int32_t *rows, n_rows, width;
+    float *q;                /* [n_rows][width] */
+    const uint16_t *scores;  /* Of the whole step, as is ... */
+    const int32_t *chosen;   /* ... this. */
+    struct expected *wanted; /* [n_rows][width], or [n_rows][n_kv_heads][score_stride] */
+};
+
+static struct audit audit_new(const struct step *step)
+{
+    const struct layer *layer = &step->scene->layer;
+    const struct sparsity *s = &layer->sparsity;
+    const int32_t n_rows = step->batch.n_rows;
+    struct audit audit = {step, HOST_ARRAY(int32_t, n_rows), .width = step->scene->n_heads * layer->head_dim};
+    double n_keys = 0;
+    for (int32_t row = 0; row < n_rows; row++)
+        n_keys += step_is_sparse(step, row)
+                      ? (s->init_blocks + s->n_chosen + s->local_blocks + 1) * PAGE_TOKENS +
+                            step->positions[row] / 16
+                      : step->positions[row];
+    const int32_t stride = sampling_stride(n_rows, n_keys / n_rows * audit.width);
+    for (int32_t row = 0; row < n_rows; row++) {
+        const int32_t seq = step->seqs[row], past_sparse = step->positions[row] - s->first_sparse;
+        const bool at_edge = row == 0 || row == n_rows - 1 || step->seqs[row - 1] != seq ||
+                             step->seqs[row + 1] != seq || past_sparse == -1 || past_sparse == 0;
+        if (seq != PADDING && (at_edge || row % stride == 0))
+            audit.rows[audit.n_rows++] = row;
+    }
+    audit.q = HOST_ARRAY(float, (size_t)audit.n_rows *audit.width);
+    audit.wanted = HOST_ARRAY(struct expected, (size_t)audit.n_rows *
+                                                   MAX(audit.width, layer->n_kv_heads * step->score_stride));
+    return audit;
+}
+
+static void check_queries(const struct audit *audit)
+{
+    const size_t width = audit->width;
+    const uint16_t *q = from_device(audit->step->q, audit->step->batch.n_rows * width * sizeof *q);
+    for (int32_t i = 0; i < audit->n_rows; i++) {
+        for (size_t d = 0; d < width; d++)
+            audit->q[i * width + d] = bf16_to_float(q[audit->rows[i] * width + d]);
+        step_expect_queries(audit->wanted, audit->step, audit->rows[i]);
+        expect_row("q", audit->rows[i], DTYPE_BF16, audit->q + i * width, audit->wanted, audit->width);
+    }
+}
+
+/* One KV head of one sampled row. */
+struct audited_group {
+    int32_t row, kv_head, position;
+    size_t index; /* Into scores and chosen. */
+    const float *q;
+    const struct head_history *history;
+};
+
+static int64_t count_groups(const struct audit *audit)
+{
+    return (int64_t)audit->n_rows * audit->step->scene->layer.n_kv_heads;
+}
+
+static struct audited_group group_at(const struct audit *audit, int64_t i)
+{
+    const struct step *step = audit->step;
+    const struct layer *layer = &step->scene->layer;
+    const int32_t row = audit->rows[i / layer->n_kv_heads], kv_head = i % layer->n_kv_heads;
+    return (struct audited_group){row,
+                                  kv_head,
+                                  step->positions[row],
+                                  (size_t)kv_head * step->batch.n_rows + row,
+                                  audit->q + i * layer->group * layer->head_dim,
+                                  &step->scene->history[step->seqs[row] * layer->n_kv_heads + kv_head]};
+}
+
+static void expect_scores(const void *context, int64_t i)
+{
+    const struct audit *audit = context;
+    const struct layer *layer = &audit->step->scene->layer;
+    const struct audited_group g = group_at(audit, i);
+    if (!step_is_sparse(audit->step, g.row))
+        return;
+    double log_normalisers[MAX_GQA_GROUP];
+    for (int32_t h = 0; h < layer->group; h++)
+        log_normalisers[h] = reference_log_normaliser(g.q + h * layer->head_dim, g.history, g.position);
+    for (int32_t b = layer->sparsity.init_blocks; b < g.position / PAGE_TOKENS - layer->sparsity.local_blocks;
+         b++)
+        audit->wanted[i * audit->step->score_stride + b].value =
+            reference_block_score(g.q, log_normalisers, layer->group, g.history, b);
+}
+
+static void check_selection(const struct audit *audit)
+{
+    const struct step *step = audit->step;
+    const struct sparsity *sparsity = &step->scene->layer.sparsity;
+    const double overflow = 1e38;
+    parallel_for(expect_scores, audit, count_groups(audit));
+    for (int64_t i = 0; i < count_groups(audit); i++) {
+        const struct audited_group g = group_at(audit, i);
+        if (!step_is_sparse(step, g.row))
+            continue;
+        const uint16_t *scores = audit->scores + g.index * step->score_stride;
+        for (int32_t b = sparsity->init_blocks; b < g.position / PAGE_TOKENS - sparsity->local_blocks; b++) {
+            const double got = bf16_to_float(scores[b]),
+                         wanted = fmin(audit->wanted[i * step->score_stride + b].value, overflow);
+            CHECK(!signbit(got) && !isnan(got) &&
+                      fabs(fmin(got, overflow) - wanted) <= 0x1p-7 * wanted + 1e-35,
+                  "scores[%d][%d][%d], at position %d, is %g, wanted %g", g.kv_head, g.row, b, g.position,
+                  got, wanted);
+        }
+        int32_t wanted[MAX_CHOSEN_BLOCKS];
+        const int32_t *got = audit->chosen + g.index * sparsity->n_chosen;
+        reference_top_blocks(wanted, scores, sparsity, g.position);
+        for (int32_t j = 0; j < sparsity->n_chosen; j++)
+            CHECK(got[j] == wanted[j], "chosen[%d][%d][%d] is %d, wanted %d", g.kv_head, g.row, j, got[j],
+                  wanted[j]);
+    }
+}
+
+static void expect_outputs(const void *context, int64_t head)
+{
+    const struct audit *audit = context;
+    const struct layer *layer = &audit->step->scene->layer;
+    const struct audited_group g = group_at(audit, head / layer->group);
+    const int32_t *chosen =
+        step_is_sparse(audit->step, g.row) ? audit->chosen + g.index * layer->sparsity.n_chosen : NULL;
+    reference_attend(audit->wanted + head * layer->head_dim, audit->q + head * layer->head_dim, g.history,
+                     g.position, &layer->sparsity, chosen);
+}
+
+static void check_outputs(const struct audit *audit, const float *out)
+{
+    const struct scene *scene = audit->step->scene;
+    parallel_for(expect_outputs, audit, (int64_t)audit->n_rows * scene->n_heads);
+    for (int32_t i = 0; i < audit->n_rows; i++)
+        expect_row("out", audit->rows[i], scene->layer.fp8_out ? DTYPE_FP8 : DTYPE_BF16,
+                   out + (size_t)audit->rows[i] * audit->width, audit->wanted + (size_t)i * audit->width,
+                   audit->width);
+}
+
+/* Any candidates will do for attend(). Dense rows get poison. */
+static int32_t *choose_at_random(struct step *step)
+{
+    const struct layer *layer = &step->scene->layer;
+    const struct sparsity *s = &layer->sparsity;
+    const size_t n_lists = (size_t)layer->n_kv_heads * step->batch.n_rows;
+    const size_t size_bytes = n_lists * s->n_chosen * sizeof(int32_t);
+    int32_t *chosen = memset(host_new(size_bytes), POISON, size_bytes);
+    for (size_t i = 0; i < n_lists; i++) {
+        const int32_t row = i % step->batch.n_rows,
+                      end = step->positions[row] / PAGE_TOKENS - s->local_blocks;
+        for (int32_t block = s->init_blocks, n = 0; step_is_sparse(step, row) && n < s->n_chosen; block++)
+            if (random_below(end - block) < s->n_chosen - n)
+                chosen[i * s->n_chosen + n++] = block;
+    }
+    step->chosen = to_device("chosen", chosen, size_bytes);
+    return chosen;
+}
+
+static struct step start_prefill(const struct attention_case *c, const struct layer *layer)
+{
+    struct span spans[ARRAY_LEN(c->prompts)];
+    int32_t *lengths = HOST_ARRAY(int32_t, ARRAY_LEN(spans)), n = 0;
+    for (; n < (int32_t)ARRAY_LEN(spans) && c->prompts[n].n_rows; n++) {
+        spans[n] = (struct span){n, c->prompts[n].n_cached, c->prompts[n].n_rows};
+        lengths[n] = spans[n].first + spans[n].n_rows;
+    }
+    const struct scene *scene = scene_new(layer, lengths, n);
+    for (int32_t seq = 0; seq < n; seq++)
+        scene_fill(scene, seq, spans[seq].first);
+    return step_new(scene, ROWS_PREFILL, spans, n);
+}
+
+static struct step start_decode(const struct attention_case *c, const struct layer *layer)
+{
+    const size_t capacity = ARRAY_LEN(c->lengths) + c->n_copies;
+    struct span *spans = HOST_ARRAY(struct span, capacity);
+    int32_t *lengths = HOST_ARRAY(int32_t, capacity), n_seqs = 0, n_rows = 0;
+    for (size_t i = 0; i < capacity; i++) {
+        const int32_t length = i < ARRAY_LEN(c->lengths) ? c->lengths[i] : 1 + random_below(c->lengths[0]);
+        if (length == PADDING) {
+            spans[n_rows++] = (struct span){PADDING, 0, 1};
+        } else if (length > 0) {
+            spans[n_rows++] = (struct span){n_seqs, length - 1 - c->n_appended, 1};
+            lengths[n_seqs++] = length;
+        }
+    }
+    const struct scene *scene = scene_new(layer, lengths, n_seqs);
+    for (int32_t seq = 0; seq < n_seqs; seq++)
+        scene_fill(scene, seq, lengths[seq] - 1 - c->n_appended);
+    for (int32_t i = 0; i < c->n_appended; i++) {
+        const size_t mark = memory_mark();
+        struct step step = step_new(scene, ROWS_DECODE, spans, n_rows);
+        step_prepare(&step);
+        memory_release(mark);
+        for (int32_t row = 0; row < n_rows; row++)
+            spans[row].first += spans[row].seq != PADDING;
+    }
+    return step_new(scene, ROWS_DECODE, spans, n_rows);
+}
+
+static void run_case(const struct attention_case *c, enum sparse_order order, bool selects, bool attends)
+{
+    struct layer layer = c->layer;
+    layer.order = order;
+    struct step step = c->lengths[0] ? start_decode(c, &layer) : start_prefill(c, &layer);
+    struct audit audit = audit_new(&step);
+    step_prepare(&step);
+    check_queries(&audit);
+    if (selects) {
+        step_score_blocks(&step);
+        step_top_blocks(&step);
+        audit.scores = step_download_scores(&step);
+        audit.chosen = step_download_chosen(&step);
+        check_selection(&audit);
+    } else if (attends && layer.sparsity.n_chosen) {
+        audit.chosen = choose_at_random(&step);
+    }
+    if (attends)
+        check_outputs(&audit, step_attend(&step));
+}
+
+static void test_attend(const void *c)
+{
+    run_case(c, SPARSE_ORDER_QUERY, false, true);
+}
+
+static void test_attend_fsa(const void *c)
+{
+    run_case(c, SPARSE_ORDER_FSA, false, true);
+}
+
+static void test_select(const void *c)
+{
+    run_case(c, SPARSE_ORDER_AUTO, true, false);
+}
+
+static void test_select_and_attend(const void *c)
+{
+    run_case(c, SPARSE_ORDER_AUTO, true, true);
+}
+
+/* A layer is {group, n_kv_heads, head_dim, ...}; a sparsity {init_blocks, local_blocks, n_chosen,
+ * first_sparse}. */
+
+static const struct attention_case dense_cases[] = {
+    {"one-page", SMALL, {1, 1, 64, .rope = false}, .prompts = {{0, 64}}},
+    {"page-edges", SMALL, {1, 2, 128, .rope = true}, .prompts = {{0, 1}, {0, 63}, {0, 65}, {64, 1}}},
+    {"cached", SMALL, {3, 3, 64, .rope = true, .fp8_out = true}, .prompts = {{128, 37}, {0, 5}}},
+    {"qk-norm", SMALL, {4, 1, 128, .rope = true, .qk_norm = true}, .prompts = {{0, 130}}},
+    {"peaked", SMALL, {7, 2, 64, .sharpness = 30}, .prompts = {{192, 20}}},
+    {"long-limit", SMALL, {16, 1, 128, .fp8_out = true, .max_len = 20000}, .prompts = {{256, 11}, {0, 9}}},
+    {"ragged",
+     MEDIUM,
+     {3, 3, 64, .rope = true},
+     .prompts = {{0, 300}, {1024, 129}, {64, 1}, {512, 255}, {0, 64}}},
+    {"ragged", MEDIUM, {7, 4, 128, .rope = true, .fp8_out = true}, .prompts = {{0, 257}, {640, 127}, {0, 2}}},
+    {"ragged", MEDIUM, {1, 5, 64, .qk_norm = true, .fp8_out = true}, .prompts = {{2048, 200}, {0, 513}}},
+    {"8b", GPU_ONLY, {16, 2, 128, .rope = true}, .prompts = {{0, 2100}, {16384, 1000}}},
+
+    {"one-page", SMALL, {1, 1, 64, .rope = false}, .lengths = {40}},
+    {"page-edges",
+     SMALL,
+     {4, 2, 128, .rope = true, .qk_norm = true},
+     .lengths = {1, 2, 63, 64, 65, 128, 129}},
+    {"padded", SMALL, {3, 3, 64, .rope = true, .fp8_out = true}, .lengths = {200, 70, PADDING, PADDING}},
+    {"peaked", SMALL, {7, 1, 128, .sharpness = 30}, .lengths = {1100, 5}},
+    {"long-limit", SMALL, {16, 2, 128, .fp8_out = true, .max_len = 20000}, .lengths = {600, 31, PADDING}},
+    {"appended", SMALL, {2, 1, 64, .rope = true}, .lengths = {70, 12}, .n_appended = 10},
+    {"long", MEDIUM, {16, 2, 128, .rope = true}, .lengths = {9000, 4096, 4097, 1024, 1025, 257, PADDING}},
+    {"crowd", MEDIUM, {3, 3, 64, .rope = true, .max_len = 131072}, .lengths = {700}, .n_copies = 70},
+    {"8b", GPU_ONLY, {16, 2, 128, .rope = true}, .lengths = {131072, 33000, PADDING}},
+    {"crowd", GPU_ONLY, {4, 2, 128, .fp8_out = true}, .lengths = {1500}, .n_copies = 299},
+};
+
+static const struct attention_case sparse_cases[] = {
+    {"first-rows", SMALL, {16, 1, 128, .sparsity = {1, 1, 1, 256}}, .prompts = {{256, 9}}},
+    {"mid-page",
+     SMALL,
+     {4, 2, 64, .rope = true, .fp8_out = true, .sparsity = {0, 1, 2, 277}},
+     .prompts = {{256, 40}, {0, 7}}},
+    {"page-edges",
+     SMALL,
+     {1, 2, 128, .rope = true, .sparsity = {2, 2, 3, 512}},
+     .prompts = {{640, 66}, {448, 65}}},
+    {"peaked", SMALL, {7, 1, 64, .sharpness = 40, .sparsity = {1, 1, 2, 320}}, .prompts = {{1216, 13}}},
+    {"long-limit",
+     SMALL,
+     {3, 3, 64, .fp8_out = true, .sparsity = {1, 2, 2, 384}, .max_len = 20000},
+     .prompts = {{512, 12}, {384, 1}}},
+    {"whole", MEDIUM, {16, 2, 128, .rope = true, .sparsity = {1, 2, 4, 512}}, .prompts = {{0, 900}}},
+    {"ragged",
+     MEDIUM,
+     {3, 3, 64, .rope = true, .qk_norm = true, .sparsity = {0, 3, 5, 1000}},
+     .prompts = {{896, 300}, {0, 100}, {4480, 129}, {1024, 1}}},
+    {"ragged",
+     MEDIUM,
+     {7, 2, 128, .fp8_out = true, .sparsity = {2, 1, 17, 1400}},
+     .prompts = {{8960, 70}, {1344, 191}}},
+    {"many-chosen", MEDIUM, {4, 1, 64, .sparsity = {1, 4, 512, 33152}}, .prompts = {{36032, 30}}},
+
+    {"first-rows", SMALL, {16, 1, 128, .sparsity = {1, 1, 1, 256}}, .lengths = {257}},
+    {"mid-page",
+     SMALL,
+     {4, 2, 64, .rope = true, .fp8_out = true, .sparsity = {0, 1, 2, 277}},
+     .lengths = {277, 278, 400, 3, PADDING}},
+    {"page-edges", SMALL, {1, 2, 128, .rope = true, .sparsity = {2, 2, 3, 512}}, .lengths = {639, 640, 641}},
+    {"peaked", SMALL, {7, 1, 64, .sharpness = 40, .sparsity = {1, 1, 2, 320}}, .lengths = {1300, 500}},
+    {"long-limit",
+     SMALL,
+     {3, 3, 64, .fp8_out = true, .sparsity = {1, 2, 2, 384}, .max_len = 20000},
+     .lengths = {520, PADDING, PADDING}},
+    {"appended",
+     SMALL,
+     {2, 1, 64, .rope = true, .sparsity = {0, 1, 1, 192}},
+     .lengths = {260},
+     .n_appended = 80},
+    {"appended",
+     MEDIUM,
+     {16, 2, 128, .rope = true, .sparsity = {1, 1, 2, 320}},
+     .lengths = {448, 777, 301, PADDING},
+     .n_appended = 200},
+    {"long",
+     MEDIUM,
+     {16, 2, 128, .rope = true, .sparsity = {1, 32, 62, 6144}},
+     .lengths = {20000, 6144, 6145, 8256, 100}},
+    {"crowd",
+     MEDIUM,
+     {3, 2, 64, .sparsity = {1, 2, 4, 512}, .max_len = 131072},
+     .lengths = {1500},
+     .n_copies = 70},
+    {"many-chosen", MEDIUM, {4, 1, 64, .sparsity = {1, 4, 512, 33152}}, .lengths = {36000, 33000}},
+};
+
+/* An 8B model's layer at its full context, in a pool of more than 2^31 elements. */
+#define LAYER_8B                                                                                             \
+    16, 2, 128, .rope = true, .fp8_out = true, .sparsity = {1, 32, 62, 6144}, .n_spare_pages = 80000
+
+static const struct attention_case full_size_cases[] = {
+    {"8b", GPU_ONLY, {LAYER_8B}, .prompts = {{129024, 2048}, {5632, 1000}}},
+    {"8b", GPU_ONLY, {LAYER_8B}, .lengths = {131072, 50001, 6145, 900, PADDING}},
+};
+
+static void add(const char *group, void (*test)(const void *), const struct attention_case *c)
+{
+    add_case(test, c, c->size, "%s/%s/%s-g%d-d%d%s", group, c->lengths[0] ? "decode" : "prefill", c->name,
+             c->layer.group, c->layer.head_dim, c->layer.fp8_out ? "-fp8" : "");
+}
+
+void add_attention_cases(void)
+{
+    for (size_t i = 0; i < ARRAY_LEN(dense_cases); i++)
+        add("attend/dense", test_attend, &dense_cases[i]);
+    for (size_t i = 0; i < ARRAY_LEN(sparse_cases); i++)
+        add("attend/query", test_attend, &sparse_cases[i]);
+    for (size_t i = 0; i < ARRAY_LEN(sparse_cases); i++)
+        add("attend/fsa", test_attend_fsa, &sparse_cases[i]);
+    for (size_t i = 0; i < ARRAY_LEN(sparse_cases); i++)
+        add("select", test_select, &sparse_cases[i]);
+    for (size_t i = 0; i < ARRAY_LEN(full_size_cases); i++) {
+        add("infllm", test_select_and_attend, &full_size_cases[i]);
+        add("attend/fsa", test_attend_fsa, &full_size_cases[i]);
+    }
+}
