@@ -1,0 +1,196 @@
+#include "server/engine/packer.h"
+
+#include <assert.h>
+
+static_assert(PICK_ALIGNMENT * sizeof(struct sample_result) % 16 == 0, "results must stay aligned");
+static_assert(PICK_ALIGNMENT * sizeof(struct sample_row) % 16 == 0, "parameters must stay aligned");
+
+/* A pass's arrays in the host block, and how far they are filled. */
+struct arrays {
+    struct sample_row *params;
+    int32_t *picked_rows;
+    int32_t *cu_seqlens, *cache_lens, *slots;
+    int32_t *tokens, *positions, *row_slots;
+    int32_t n_seqs, n_rows, max_len;
+};
+
+static size_t arrays_size_bytes(size_t n_seqs, size_t n_rows, size_t n_picks)
+{
+    size_t n_integers = n_picks + 3 * n_seqs + 1 + 3 * n_rows;
+    return ROUND_UP(n_picks * sizeof(struct sample_row) + n_integers * sizeof(int32_t), 16);
+}
+
+static struct arrays lay_out(char *block, int32_t n_seqs, int32_t n_rows, int32_t n_picks)
+{
+    struct arrays arrays = {.params = (struct sample_row *)block};
+    arrays.picked_rows = (int32_t *)(arrays.params + n_picks);
+    arrays.cu_seqlens = arrays.picked_rows + n_picks;
+    arrays.cache_lens = arrays.cu_seqlens + n_seqs + 1;
+    arrays.slots = arrays.cache_lens + n_seqs;
+    arrays.tokens = arrays.slots + n_seqs;
+    arrays.positions = arrays.tokens + n_rows;
+    arrays.row_slots = arrays.positions + n_rows;
+    arrays.cu_seqlens[0] = 0;
+    return arrays;
+}
+
+/* A row is sampled or scored, never both. */
+size_t packer_max_size_bytes(const struct engine_limits *limits)
+{
+    size_t n_seqs = (size_t)limits->max_num_seqs, n_rows = (size_t)limits->max_num_batched_tokens;
+    return arrays_size_bytes(n_seqs, n_seqs, n_seqs) +
+           arrays_size_bytes(n_seqs, n_rows, n_rows + PICK_ALIGNMENT);
+}
+
+int32_t packer_max_results(const struct engine_limits *limits)
+{
+    return limits->max_num_seqs + limits->max_num_batched_tokens + 2 * PICK_ALIGNMENT;
+}
+
+/* Scores a token and leaves no trace on the device. */
+static struct sample_row scoring_row(int32_t token, int32_t n_top_logprobs)
+{
+    return (struct sample_row){.slot = -1,
+                               .forced_token = token,
+                               .n_top_logprobs = n_top_logprobs,
+                               .top_p = 1,
+                               .repetition_penalty = 1};
+}
+
+/* Picks tokens[index]. A replay forces the known token, which rebuilds last_tokens and the penalty counts. */
+static struct sample_row sampling_row(const struct request *request, int32_t index)
+{
+    const struct sampling *sampling = &request->sampling;
+    bool is_replay = index < request->n_tokens;
+    return (struct sample_row){
+        .seed = sampling->seed,
+        .position = index,
+        .slot = request->slot,
+        .forced_token = is_replay ? request->tokens[index] : -1,
+        .n_top_logprobs = is_replay ? 0 : request->n_top_logprobs,
+        .top_k = sampling->top_k,
+        .temperature = sampling->temperature,
+        .top_p = sampling->top_p,
+        .min_p = sampling->min_p,
+        .repetition_penalty = sampling->repetition_penalty,
+        .frequency_penalty = sampling->frequency_penalty,
+        .presence_penalty = sampling->presence_penalty,
+    };
+}
+
+static void add_sequence(struct arrays *arrays, int32_t slot, int32_t position, const int32_t *tokens,
+                         int32_t n_rows)
+{
+    for (int32_t i = 0; i < n_rows; i++, arrays->n_rows++) {
+        arrays->tokens[arrays->n_rows] = tokens[i];
+        arrays->positions[arrays->n_rows] = position + i;
+        arrays->row_slots[arrays->n_rows] = slot;
+    }
+    arrays->cache_lens[arrays->n_seqs] = position;
+    arrays->slots[arrays->n_seqs] = slot;
+    arrays->cu_seqlens[++arrays->n_seqs] = arrays->n_rows;
+    arrays->max_len = MAX(arrays->max_len, position + n_rows);
+}
+
+static void set_pick(struct arrays *arrays, int32_t pick, int32_t row, struct sample_row params)
+{
+    arrays->picked_rows[pick] = row;
+    arrays->params[pick] = params;
+}
+
+static const void *on_device(const struct packer *packer, const void *host)
+{
+    return packer->device_block + ((const char *)host - packer->host_block);
+}
+
+static struct picks device_picks(const struct packer *packer, const struct arrays *arrays, int32_t first_pick,
+                                 int32_t n_picks, int32_t first_result)
+{
+    return (struct picks){.rows = on_device(packer, arrays->picked_rows + first_pick),
+                          .params = on_device(packer, arrays->params + first_pick),
+                          .n_rows = n_picks,
+                          .first_result = first_result + first_pick};
+}
+
+static struct pass device_pass(const struct packer *packer, const struct arrays *arrays, enum row_kind kind)
+{
+    struct batch batch = {
+        .kind = kind,
+        .n_rows = arrays->n_rows,
+        .n_seqs = arrays->n_seqs,
+        .max_len = arrays->max_len,
+        .cu_seqlens = on_device(packer, arrays->cu_seqlens),
+        .cache_lens = on_device(packer, arrays->cache_lens),
+        .slots = on_device(packer, arrays->slots),
+        .positions = on_device(packer, arrays->positions),
+        .row_slots = on_device(packer, arrays->row_slots),
+        .page_table = packer->page_table,
+        .page_table_stride = packer->page_table_stride,
+    };
+    return (struct pass){.batch = batch, .tokens = on_device(packer, arrays->tokens)};
+}
+
+static void pack_decode(struct packed_step *out, const struct packer *packer, struct chunk *chunks,
+                        int32_t n_chunks, int32_t n_rows)
+{
+    struct arrays arrays = lay_out(packer->host_block, n_rows, n_rows, n_rows);
+    for (int32_t row = 0; row < n_chunks; row++) {
+        struct chunk *chunk = &chunks[row];
+        int32_t slot = chunk->request->slot;
+        add_sequence(&arrays, slot, chunk->position, &(int32_t){-1 - slot}, 1);
+        set_pick(&arrays, row, row, sampling_row(chunk->request, chunk_end(chunk)));
+        chunk->sample = &packer->host_results[row];
+    }
+    for (int32_t row = n_chunks; row < n_rows; row++) {
+        add_sequence(&arrays, packer->padding_slot, 0, &(int32_t){0}, 1);
+        set_pick(&arrays, row, row, scoring_row(0, 0));
+    }
+    out->decode = device_pass(packer, &arrays, ROWS_DECODE);
+    out->decode.sampled = device_picks(packer, &arrays, 0, n_rows, 0);
+    out->size_bytes = arrays_size_bytes((size_t)n_rows, (size_t)n_rows, (size_t)n_rows);
+    out->n_results = n_rows;
+}
+
+static void pack_prefill(struct packed_step *out, const struct packer *packer, struct chunk *chunks,
+                         int32_t n_chunks)
+{
+    int32_t n_rows = 0, n_sampled = 0, n_scored = 0;
+    for (const struct chunk *chunk = chunks; chunk < chunks + n_chunks; chunk++) {
+        n_rows += chunk->n_rows;
+        n_sampled += chunk_samples(chunk);
+        n_scored += chunk_n_scored(chunk);
+    }
+    int32_t first_score = ROUND_UP(n_sampled, PICK_ALIGNMENT), n_picks = first_score + n_scored;
+    int32_t first_result = ROUND_UP(out->n_results, PICK_ALIGNMENT);
+    const struct sample_result *results = packer->host_results + first_result;
+    struct arrays arrays = lay_out(packer->host_block + out->size_bytes, n_chunks, n_rows, n_picks);
+
+    int32_t sample = 0, score = first_score;
+    for (struct chunk *chunk = chunks; chunk < chunks + n_chunks; chunk++) {
+        const struct request *request = chunk->request;
+        const int32_t *tokens = request->tokens + chunk->position;
+        chunk->scores = &results[score];
+        for (int32_t i = 0; i < chunk_n_scored(chunk); i++)
+            set_pick(&arrays, score++, arrays.n_rows + i,
+                     scoring_row(tokens[i + 1], request->n_top_logprobs));
+        add_sequence(&arrays, request->slot, chunk->position, tokens, chunk->n_rows);
+        if (chunk_samples(chunk)) {
+            chunk->sample = &results[sample];
+            set_pick(&arrays, sample++, arrays.n_rows - 1, sampling_row(request, chunk_end(chunk)));
+        }
+    }
+    out->prefill = device_pass(packer, &arrays, ROWS_PREFILL);
+    out->prefill.sampled = device_picks(packer, &arrays, 0, n_sampled, first_result);
+    out->prefill.scored = device_picks(packer, &arrays, first_score, n_scored, first_result);
+    out->size_bytes += arrays_size_bytes((size_t)n_chunks, (size_t)n_rows, (size_t)n_picks);
+    out->n_results = first_result + n_picks;
+}
+
+struct packed_step packer_pack(const struct packer *packer, struct step *step, int32_t n_decode_rows)
+{
+    struct packed_step packed = {0};
+    pack_decode(&packed, packer, step->chunks, step->n_decode, n_decode_rows);
+    if (step->n_chunks > step->n_decode)
+        pack_prefill(&packed, packer, step->chunks + step->n_decode, step->n_chunks - step->n_decode);
+    return packed;
+}

@@ -1,0 +1,24 @@
+/* page_pool: hands out pages of the KV cache and counts their users.
+ * It deals in page numbers only; the model owns the memory behind them. A page without users is idle: it
+ * keeps its contents, and can be revived, until it is taken again. One thread at a time. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+struct page_pool;
+
+struct page_pool *page_pool_new(int32_t n_pages); /* NULL when out of memory. */
+void page_pool_free(struct page_pool *pool);      /* Accepts NULL. */
+
+int32_t page_pool_n_idle(const struct page_pool *pool);
+int32_t page_pool_n_users(const struct page_pool *pool, int32_t page);
+
+/* Gives an idle page its first user; there must be one. Pages not worth keeping go first, then the one that
+ * has been idle longest. */
+int32_t page_pool_take(struct page_pool *pool);
+
+void page_pool_ref(struct page_pool *pool, int32_t page); /* Also revives an idle page. */
+void page_pool_unref(struct page_pool *pool, int32_t page, bool worth_keeping);
+
+/* For tests: the idle list holds exactly the pages without users. */
+bool page_pool_is_sound(const struct page_pool *pool);

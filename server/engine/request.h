@@ -1,0 +1,75 @@
+/* request: one sequence, from its prompt to its last token.
+ * All the memory that it can need is allocated with it, so nothing fails once it is queued. Tokens and
+ * logprobs are only ever appended, which lets a reader keep pointers to them without a lock. */
+#pragma once
+#include <sys/queue.h>
+
+#include "kernels/ops.h"
+#include "server/engine/engine.h"
+#include "server/engine/prefix_cache.h"
+
+struct request {
+    /* Fixed at the start. */
+    void *user;
+    struct sampling sampling;
+    int32_t n_prompt;
+    int32_t max_len;      /* It ends with this many tokens, the prompt included. */
+    int32_t first_scored; /* The first token with a logprob: 1, or n_prompt if the prompt is not scored. */
+    int32_t n_top_logprobs;
+    int32_t *stop_tokens; /* Sorted. */
+    int32_t n_stop_tokens;
+    struct page_key *keys; /* Of the prompt's whole pages; none without prefix caching. */
+    int32_t n_keys;
+
+    /* Its results. */
+    int32_t *tokens;         /* [max_len] */
+    float *logprobs;         /* [max_len - first_scored] */
+    struct top_logprob *top; /* [max_len - first_scored][n_top_logprobs] */
+    int32_t n_tokens;
+    int32_t n_reported; /* Tokens before this one need no further update. */
+    enum finish_reason finish;
+    const char *error;
+    int32_t n_cached_tokens;
+    int64_t submitted_ns, scheduled_ns, first_token_ns, updated_ns;
+
+    /* What it has while it runs. Preemption takes it all back. */
+    int32_t slot;
+    int32_t *pages;
+    int32_t n_pages;
+    int32_t n_mapped_pages; /* Of those, the ones that a step has put in the device's page table. */
+    int32_t n_planned;      /* Positions that are cached or have a row in some step. */
+    int32_t n_in_flight;    /* Steps that hold it and have not been completed. */
+    bool is_prefilled;      /* The step with the end of its prompt has been completed. */
+
+    /* Where the scheduler keeps it. */
+    enum { REQUEST_WAITING, REQUEST_RUNNING, REQUEST_RETIRED } state;
+    bool has_news, is_released;
+    TAILQ_ENTRY(request) link, news_link;
+};
+
+TAILQ_HEAD(request_list, request);
+
+/* Checks and copies the parameters, and fails as engine_submit() does. Any thread. */
+int request_new(struct request **out, const struct request_params *params, const struct engine_limits *limits,
+                int32_t vocab_size, struct error *err);
+void request_free(struct request *request);
+
+/* Whether the logprobs of its prompt are still to come. */
+static inline bool request_is_scoring(const struct request *request)
+{
+    return request->first_scored < request->n_prompt && request->n_tokens == request->n_prompt;
+}
+
+/* Whether its row of token_counts has to start with the prompt's tokens marked. */
+static inline bool request_marks_prompt(const struct request *request)
+{
+    return request->sampling.repetition_penalty != 1;
+}
+
+bool request_stops_at(const struct request *request, int32_t token);
+
+/* Stores the logprobs of tokens[index]. */
+void request_score(struct request *request, int32_t index, const struct sample_result *result);
+
+/* Everything since the last call. */
+struct request_update request_take_update(struct request *request);

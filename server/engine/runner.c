@@ -1,0 +1,356 @@
+#include "server/engine/runner.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/engine/packer.h"
+#include "server/model/model.h"
+
+enum {
+    MAX_STEPS_IN_FLIGHT = 2,
+    SCORED_SLICE_ROWS = 128, /* Prompt rows whose logits exist at once. */
+    MAX_GRAPHS = 64,
+};
+static_assert(SCORED_SLICE_ROWS % PICK_ALIGNMENT == 0, "slices must stay aligned");
+
+/* A step in flight, with the pinned memory that its copies use. */
+struct flight {
+    struct step step;
+    struct device_event *done;
+    char *inputs;
+    struct sample_result *results;
+    int32_t *page_table;    /* Shaped like the device's; only the step's new entries mean anything. */
+    uint32_t *token_counts; /* [MAX_MARKED_PROMPTS][vocab_size] */
+};
+
+struct graph {
+    int32_t n_rows;
+    struct device_graph *decode;
+};
+
+struct runner {
+    struct device *device;
+    struct model *model;
+    struct engine_limits limits;
+    int32_t vocab_size;
+
+    /* Device memory. The stream runs in order, so all steps share it. */
+    char *inputs;
+    struct sample_result *results;
+    int32_t *page_table; /* [max_num_seqs + 1][page_table_stride()]: padding rows have the last slot. */
+    int32_t *last_tokens;
+    uint32_t *token_counts;
+
+    struct graph graphs[MAX_GRAPHS]; /* By rising size. */
+    int32_t n_graphs;
+
+    struct flight flights[MAX_STEPS_IN_FLIGHT]; /* A ring of n_flights. */
+    int32_t n_flights, oldest, n_in_flight;
+};
+
+/* Memory */
+
+static int32_t page_table_stride(const struct engine_limits *limits)
+{
+    return CEIL_DIV(limits->max_model_len, PAGE_TOKENS);
+}
+
+struct sizes {
+    size_t inputs_bytes, results_bytes, page_table_bytes, last_tokens_bytes, token_counts_bytes;
+};
+
+static struct sizes sizes_for(const struct engine_limits *limits, int32_t vocab_size)
+{
+    size_t n_slots = (size_t)limits->max_num_seqs;
+    return (struct sizes){
+        .inputs_bytes = packer_max_size_bytes(limits),
+        .results_bytes = (size_t)packer_max_results(limits) * sizeof(struct sample_result),
+        .page_table_bytes = (n_slots + 1) * (size_t)page_table_stride(limits) * sizeof(int32_t),
+        .last_tokens_bytes = n_slots * sizeof(int32_t),
+        .token_counts_bytes = n_slots * (size_t)vocab_size * sizeof(uint32_t),
+    };
+}
+
+static struct model_limits model_limits_for(const struct engine_limits *limits)
+{
+    return (struct model_limits){
+        .max_prefill_rows = limits->max_num_batched_tokens,
+        .max_decode_rows = limits->max_num_seqs,
+        .max_logit_rows = MAX(limits->max_num_seqs, SCORED_SLICE_ROWS),
+        .max_len = limits->max_model_len,
+        .n_slots = limits->max_num_seqs + 1,
+    };
+}
+
+size_t runner_size_bytes(const struct model *model, const struct engine_limits *limits)
+{
+    struct sizes sizes = sizes_for(limits, model_info(model)->vocab_size);
+    struct model_limits model_limits = model_limits_for(limits);
+    size_t scratch_page_bytes = model_page_size_bytes(model);
+    return sizes.inputs_bytes + sizes.results_bytes + sizes.page_table_bytes + sizes.last_tokens_bytes +
+           sizes.token_counts_bytes + scratch_page_bytes + model_activations_size_bytes(model, &model_limits);
+}
+
+static bool allocate_flight(struct runner *runner, struct flight *flight, const struct sizes *sizes)
+{
+    struct device *device = runner->device;
+    size_t counts_bytes = MAX_MARKED_PROMPTS * (size_t)runner->vocab_size * sizeof(uint32_t);
+    *flight = (struct flight){
+        .step.chunks = calloc((size_t)runner->limits.max_num_seqs, sizeof(struct chunk)),
+        .done = device->ops->event_new(device),
+        .inputs = device->ops->alloc_host(device, sizes->inputs_bytes),
+        .results = device->ops->alloc_host(device, sizes->results_bytes),
+        .page_table = device->ops->alloc_host(device, sizes->page_table_bytes),
+        .token_counts = device->ops->alloc_host(device, counts_bytes),
+    };
+    return flight->step.chunks && flight->done && flight->inputs && flight->results && flight->page_table &&
+           flight->token_counts;
+}
+
+static int allocate(struct runner *runner, struct error *err)
+{
+    struct device *device = runner->device;
+    const struct engine_limits *limits = &runner->limits;
+    struct sizes sizes = sizes_for(limits, runner->vocab_size);
+    for (int32_t i = 0; i < runner->n_flights; i++)
+        if (!allocate_flight(runner, &runner->flights[i], &sizes))
+            return error_set(err, ENOMEM, "out of host memory for the engine; lower --max-num-seqs");
+
+    runner->inputs = device->ops->alloc(device, sizes.inputs_bytes);
+    runner->results = device->ops->alloc(device, sizes.results_bytes);
+    runner->page_table = device->ops->alloc(device, sizes.page_table_bytes);
+    runner->last_tokens = device->ops->alloc(device, sizes.last_tokens_bytes);
+    runner->token_counts = device->ops->alloc(device, sizes.token_counts_bytes);
+    if (!runner->inputs || !runner->results || !runner->page_table || !runner->last_tokens ||
+        !runner->token_counts)
+        return error_set(err, ENOMEM, "out of device memory for the engine; lower --max-num-seqs");
+
+    /* The scratch page comes after the pool's. */
+    int32_t scratch_page = (int32_t)(limits->kv_cache_tokens / PAGE_TOKENS);
+    struct model_limits model_limits = model_limits_for(limits);
+    if (model_reserve(runner->model, &model_limits, scratch_page + 1, err))
+        return error_wrap(err, "lower --kv-cache-tokens or --gpu-memory-utilization");
+    size_t padding_row = (size_t)limits->max_num_seqs * (size_t)page_table_stride(limits);
+    device->ops->zero(device, runner->page_table, sizes.page_table_bytes);
+    device->ops->upload(device, runner->page_table + padding_row, &scratch_page, sizeof(scratch_page));
+    device->ops->zero(device, runner->results, sizes.results_bytes); /* Downloads cover gaps too. */
+    return device->ops->synchronize(device, err);
+}
+
+/* Passes */
+
+static struct packed_step pack(const struct runner *runner, struct flight *flight, int32_t n_decode_rows)
+{
+    struct packer packer = {
+        .host_block = flight->inputs,
+        .device_block = runner->inputs,
+        .host_results = flight->results,
+        .page_table = runner->page_table,
+        .page_table_stride = page_table_stride(&runner->limits),
+        .padding_slot = runner->limits.max_num_seqs,
+    };
+    return packer_pack(&packer, &flight->step, n_decode_rows);
+}
+
+static void run_picks(struct runner *runner, const struct picks *picks, enum row_kind kind, int32_t max_rows)
+{
+    for (int32_t first = 0; first < picks->n_rows; first += max_rows) {
+        int32_t n_rows = MIN(picks->n_rows - first, max_rows);
+        struct sample_params params = {
+            .results = runner->results + picks->first_result + first,
+            .last_tokens = runner->last_tokens,
+            .token_counts = runner->token_counts,
+            .logits = model_logits(runner->model, kind, picks->rows + first, n_rows),
+            .rows = picks->params + first,
+            .n_rows = n_rows,
+            .vocab_size = runner->vocab_size,
+        };
+        runner->device->ops->sample(runner->device, &params);
+    }
+}
+
+/* Sampled rows are few in either pass, so they always take the head as decode rows do. */
+static void run_pass(struct runner *runner, const struct pass *pass)
+{
+    if (pass->batch.n_rows == 0)
+        return;
+    model_forward(runner->model, &pass->batch, pass->tokens, runner->last_tokens);
+    run_picks(runner, &pass->sampled, ROWS_DECODE, runner->limits.max_num_seqs);
+    run_picks(runner, &pass->scored, ROWS_PREFILL, SCORED_SLICE_ROWS);
+}
+
+/* Graphs */
+
+/* 1, 2, 4, 8, 16, then every 16 rows up to 128, then four sizes to each doubling. */
+static int32_t next_graph_size(int32_t n_rows)
+{
+    int32_t increment = MIN(n_rows, 16);
+    while (increment * 8 <= n_rows)
+        increment *= 2;
+    return n_rows + increment;
+}
+
+static int capture_graphs(struct runner *runner, struct error *err)
+{
+    struct device *device = runner->device;
+    for (int32_t n_rows = 0; n_rows < runner->limits.max_num_seqs; runner->n_graphs++) {
+        assert(runner->n_graphs < MAX_GRAPHS);
+        n_rows = n_rows == 0 ? 1 : MIN(next_graph_size(n_rows), runner->limits.max_num_seqs);
+        struct pass pass = pack(runner, &runner->flights[0], n_rows).decode;
+        pass.batch.max_len = runner->limits.max_model_len;
+
+        struct graph *graph = &runner->graphs[runner->n_graphs];
+        graph->n_rows = n_rows;
+        device->ops->graph_begin(device);
+        run_pass(runner, &pass);
+        if (device->ops->graph_end(device, &graph->decode, err))
+            return error_wrap(err, "cannot capture the decode pass of %d rows", n_rows);
+    }
+    return 0;
+}
+
+/* NULL if there are no rows or the device has no graphs. */
+static const struct graph *graph_for(const struct runner *runner, int32_t n_rows)
+{
+    for (int32_t i = 0; n_rows > 0 && i < runner->n_graphs; i++)
+        if (runner->graphs[i].n_rows >= n_rows)
+            return &runner->graphs[i];
+    return NULL;
+}
+
+int runner_new(struct runner **out, struct device *device, struct model *model,
+               const struct engine_limits *limits, struct error *err)
+{
+    struct runner *runner = malloc(sizeof(*runner));
+    if (!runner)
+        return error_set(err, ENOMEM, "out of host memory for the engine");
+    *runner = (struct runner){
+        .device = device,
+        .model = model,
+        .limits = *limits,
+        .vocab_size = model_info(model)->vocab_size,
+        /* The CPU runs a step as it is queued, so a second would only hold back the first one's tokens. */
+        .n_flights = device->kind == DEVICE_CPU ? 1 : MAX_STEPS_IN_FLIGHT,
+    };
+    if (allocate(runner, err) || (device->ops->graph_begin && capture_graphs(runner, err))) {
+        runner_free(runner);
+        return error_status(err);
+    }
+    *out = runner;
+    return 0;
+}
+
+void runner_free(struct runner *runner)
+{
+    if (!runner)
+        return;
+    assert(!runner_is_busy(runner));
+    struct device *device = runner->device;
+    for (int32_t i = 0; i < runner->n_graphs; i++)
+        device->ops->graph_free(device, runner->graphs[i].decode);
+    for (struct flight *flight = runner->flights; flight < runner->flights + runner->n_flights; flight++) {
+        free(flight->step.chunks);
+        if (flight->done)
+            device->ops->event_free(device, flight->done);
+        device->ops->free_host(device, flight->inputs);
+        device->ops->free_host(device, flight->results);
+        device->ops->free_host(device, flight->page_table);
+        device->ops->free_host(device, flight->token_counts);
+    }
+    device->ops->free(device, runner->inputs);
+    device->ops->free(device, runner->results);
+    device->ops->free(device, runner->page_table);
+    device->ops->free(device, runner->last_tokens);
+    device->ops->free(device, runner->token_counts);
+    free(runner);
+}
+
+/* Steps */
+
+static void map_new_pages(struct runner *runner, struct flight *flight, const struct chunk *chunk)
+{
+    const struct request *request = chunk->request;
+    size_t size_bytes = (size_t)(request->n_pages - chunk->first_new_page) * sizeof(int32_t);
+    if (size_bytes == 0)
+        return;
+    size_t first =
+        (size_t)request->slot * (size_t)page_table_stride(&runner->limits) + (size_t)chunk->first_new_page;
+    memcpy(flight->page_table + first, request->pages + chunk->first_new_page, size_bytes);
+    runner->device->ops->upload(runner->device, runner->page_table + first, flight->page_table + first,
+                                size_bytes);
+}
+
+/* Gives requests that are new to their slots the counts that their penalties start from. */
+static void reset_token_counts(struct runner *runner, struct flight *flight)
+{
+    struct device *device = runner->device;
+    size_t vocab_size = (size_t)runner->vocab_size, size_bytes = vocab_size * sizeof(uint32_t);
+    size_t n_marked = 0;
+    for (int32_t i = flight->step.n_decode; i < flight->step.n_chunks; i++) {
+        const struct request *request = flight->step.chunks[i].request;
+        if (flight->step.chunks[i].first_new_page > 0)
+            continue;
+        uint32_t *counts = runner->token_counts + (size_t)request->slot * vocab_size;
+        if (request_marks_prompt(request)) {
+            assert(n_marked < MAX_MARKED_PROMPTS);
+            uint32_t *staged = memset(flight->token_counts + n_marked++ * vocab_size, 0, size_bytes);
+            for (int32_t position = 0; position < request->n_prompt; position++)
+                staged[request->tokens[position]] = TOKEN_IN_PROMPT;
+            device->ops->upload(device, counts, staged, size_bytes);
+        } else if (request->sampling.frequency_penalty != 0 || request->sampling.presence_penalty != 0) {
+            device->ops->zero(device, counts, size_bytes);
+        }
+    }
+}
+
+static struct flight *next_flight(struct runner *runner)
+{
+    return &runner->flights[(runner->oldest + runner->n_in_flight) % runner->n_flights];
+}
+
+struct step *runner_next_step(struct runner *runner)
+{
+    return runner->n_in_flight < runner->n_flights ? &next_flight(runner)->step : NULL;
+}
+
+void runner_launch(struct runner *runner)
+{
+    struct device *device = runner->device;
+    struct flight *flight = next_flight(runner);
+    const struct step *step = &flight->step;
+    runner->n_in_flight++;
+
+    for (int32_t i = 0; i < step->n_chunks; i++)
+        map_new_pages(runner, flight, &step->chunks[i]);
+    reset_token_counts(runner, flight);
+
+    const struct graph *graph = graph_for(runner, step->n_decode);
+    struct packed_step packed = pack(runner, flight, graph ? graph->n_rows : step->n_decode);
+    device->ops->upload(device, runner->inputs, flight->inputs, packed.size_bytes);
+    if (graph)
+        device->ops->graph_launch(device, graph->decode);
+    else
+        run_pass(runner, &packed.decode);
+    run_pass(runner, &packed.prefill);
+    if (packed.n_results > 0)
+        device->ops->download(device, flight->results, runner->results,
+                              (size_t)packed.n_results * sizeof(struct sample_result));
+    device->ops->event_record(device, flight->done);
+}
+
+bool runner_is_busy(const struct runner *runner)
+{
+    return runner->n_in_flight > 0;
+}
+
+int runner_wait(struct runner *runner, const struct step **out, struct error *err)
+{
+    assert(runner_is_busy(runner));
+    struct flight *flight = &runner->flights[runner->oldest];
+    runner->oldest = (runner->oldest + 1) % runner->n_flights;
+    runner->n_in_flight--;
+    *out = &flight->step;
+    return runner->device->ops->event_wait(runner->device, flight->done, err);
+}

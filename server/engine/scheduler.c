@@ -1,0 +1,499 @@
+#include "server/engine/scheduler.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "server/engine/page_pool.h"
+
+struct scheduler {
+    struct engine_limits limits;
+    struct page_pool *pool;
+    struct prefix_cache *cache;
+    struct request_list waiting; /* Preempted requests first, then in order of arrival. */
+    struct request_list running; /* In order of admission. Finished ones stay while a step holds them. */
+    struct request_list news;
+    int32_t n_unfinished;
+    int32_t n_steps_in_flight;
+    bool rounds_up; /* Flips with each step, to halve an odd number of pages fairly. */
+    struct engine_stats stats;
+    int32_t slots[]; /* Those from stats.n_running on are free. */
+};
+
+struct scheduler *scheduler_new(const struct engine_limits *limits)
+{
+    int32_t n_pages = (int32_t)(limits->kv_cache_tokens / PAGE_TOKENS);
+    assert(n_pages >= CEIL_DIV(limits->max_model_len, PAGE_TOKENS));
+    assert(limits->max_num_batched_tokens >= PAGE_TOKENS);
+
+    struct scheduler *scheduler =
+        calloc(1, sizeof(*scheduler) + (size_t)limits->max_num_seqs * sizeof(int32_t));
+    if (!scheduler)
+        return NULL;
+    scheduler->limits = *limits;
+    scheduler->stats.n_pages = n_pages;
+    TAILQ_INIT(&scheduler->waiting);
+    TAILQ_INIT(&scheduler->running);
+    TAILQ_INIT(&scheduler->news);
+    for (int32_t slot = 0; slot < limits->max_num_seqs; slot++)
+        scheduler->slots[slot] = slot;
+    scheduler->pool = page_pool_new(n_pages);
+    scheduler->cache = prefix_cache_new(n_pages);
+    if (!scheduler->pool || !scheduler->cache) {
+        scheduler_free(scheduler);
+        return NULL;
+    }
+    return scheduler;
+}
+
+void scheduler_free(struct scheduler *scheduler)
+{
+    if (!scheduler)
+        return;
+    assert(TAILQ_EMPTY(&scheduler->waiting) && TAILQ_EMPTY(&scheduler->running));
+    page_pool_free(scheduler->pool);
+    prefix_cache_free(scheduler->cache);
+    free(scheduler);
+}
+
+/* A request's life */
+
+bool scheduler_add(struct scheduler *scheduler, struct request **requests, int32_t n_requests, int64_t now_ns)
+{
+    int64_t n_places = (int64_t)scheduler->limits.max_num_seqs + scheduler->limits.max_queue;
+    if (n_requests > n_places - scheduler->n_unfinished)
+        return false;
+    for (int32_t i = 0; i < n_requests; i++) {
+        requests[i]->state = REQUEST_WAITING;
+        requests[i]->submitted_ns = now_ns;
+        TAILQ_INSERT_TAIL(&scheduler->waiting, requests[i], link);
+    }
+    scheduler->n_unfinished += n_requests;
+    scheduler->stats.n_waiting += n_requests;
+    return true;
+}
+
+static void take_page(struct scheduler *scheduler, struct request *request)
+{
+    int32_t page = page_pool_take(scheduler->pool);
+    prefix_cache_remove(scheduler->cache, page);
+    request->pages[request->n_pages++] = page;
+}
+
+static void leave_waiting(struct scheduler *scheduler, struct request *request)
+{
+    TAILQ_REMOVE(&scheduler->waiting, request, link);
+    scheduler->stats.n_waiting--;
+}
+
+static void leave_running(struct scheduler *scheduler, struct request *request)
+{
+    assert(request->n_in_flight == 0);
+    /* Backwards, so that a cached prompt is evicted from its end and what remains is still a prefix. */
+    while (request->n_pages > 0) {
+        int32_t page = request->pages[--request->n_pages];
+        page_pool_unref(scheduler->pool, page, prefix_cache_holds(scheduler->cache, page));
+    }
+    scheduler->slots[--scheduler->stats.n_running] = request->slot;
+    TAILQ_REMOVE(&scheduler->running, request, link);
+}
+
+/* Takes back what a finished request holds, and frees a released one, unless a step still needs it. */
+static void collect(struct scheduler *scheduler, struct request *request)
+{
+    if (request->finish == FINISH_NONE || request->n_in_flight > 0)
+        return;
+    if (request->state == REQUEST_WAITING)
+        leave_waiting(scheduler, request);
+    else if (request->state == REQUEST_RUNNING)
+        leave_running(scheduler, request);
+    request->state = REQUEST_RETIRED;
+    if (request->is_released)
+        request_free(request);
+}
+
+static void finish(struct scheduler *scheduler, struct request *request, enum finish_reason reason,
+                   const char *error)
+{
+    request->finish = reason;
+    request->error = error;
+    scheduler->n_unfinished--;
+}
+
+static void add_news(struct scheduler *scheduler, struct request *request, int64_t now_ns)
+{
+    request->updated_ns = now_ns;
+    if (!request->has_news)
+        TAILQ_INSERT_TAIL(&scheduler->news, request, news_link);
+    request->has_news = true;
+}
+
+static void drop_news(struct scheduler *scheduler, struct request *request)
+{
+    if (request->has_news)
+        TAILQ_REMOVE(&scheduler->news, request, news_link);
+    request->has_news = false;
+}
+
+void scheduler_release(struct scheduler *scheduler, struct request *request)
+{
+    if (request->finish == FINISH_NONE)
+        finish(scheduler, request, FINISH_ERROR, "cancelled");
+    drop_news(scheduler, request);
+    request->is_released = true;
+    collect(scheduler, request);
+}
+
+static void fail_list(struct scheduler *scheduler, struct request_list *list, const char *error,
+                      int64_t now_ns)
+{
+    for (struct request *request = TAILQ_FIRST(list), *next; request; request = next) {
+        next = TAILQ_NEXT(request, link);
+        if (request->finish != FINISH_NONE)
+            continue;
+        finish(scheduler, request, FINISH_ERROR, error);
+        add_news(scheduler, request, now_ns);
+        collect(scheduler, request);
+    }
+}
+
+void scheduler_fail(struct scheduler *scheduler, const char *error, int64_t now_ns)
+{
+    fail_list(scheduler, &scheduler->running, error, now_ns);
+    fail_list(scheduler, &scheduler->waiting, error, now_ns);
+}
+
+/* Planning: pages for the decode rows */
+
+static bool wants_prefill(const struct request *request)
+{
+    return request->finish == FINISH_NONE && request->n_planned < request->n_prompt;
+}
+
+/* A sequence's last token needs no row. */
+static bool wants_decode(const struct request *request)
+{
+    return request->finish == FINISH_NONE && request->n_planned >= request->n_prompt &&
+           request->n_planned < request->max_len - 1;
+}
+
+static void preempt(struct scheduler *scheduler, struct request *request)
+{
+    leave_running(scheduler, request);
+    request->state = REQUEST_WAITING;
+    TAILQ_INSERT_HEAD(&scheduler->waiting, request, link);
+    scheduler->stats.n_waiting++;
+    scheduler->stats.n_preemptions++;
+}
+
+/* When the pool is dry, the youngest requests make way. The oldest fits alone, so it always advances.
+ * Returns false if that has to wait for the steps in flight, which hold the pages and may yet free some. */
+static bool grow_sequences(struct scheduler *scheduler)
+{
+    for (struct request *request = TAILQ_FIRST(&scheduler->running); request;
+         request = TAILQ_NEXT(request, link)) {
+        if (!wants_decode(request) || request->n_planned < request->n_pages * PAGE_TOKENS)
+            continue;
+        while (page_pool_n_idle(scheduler->pool) == 0) {
+            if (scheduler->n_steps_in_flight > 0)
+                return false;
+            struct request *youngest = TAILQ_LAST(&scheduler->running, request_list);
+            preempt(scheduler, youngest);
+            if (youngest == request)
+                return true;
+        }
+        take_page(scheduler, request);
+    }
+    return true;
+}
+
+/* Planning: admission */
+
+/* Rows that must give logits cannot come from the cache: the prompt's last, and all that are scored. */
+static int32_t n_reusable_pages(const struct request *request)
+{
+    return request_is_scoring(request) ? 0 : MIN(request->n_keys, (request->n_prompt - 1) / PAGE_TOKENS);
+}
+
+/* Whether a running prefill will soon cache more of this prompt. Computing the shared pages beside it would
+ * take twice their time, so it is worth waiting for if they are at least half of what it has left. */
+static bool gains_by_waiting(const struct scheduler *scheduler, const struct request *request, int32_t n_hits)
+{
+    for (const struct request *other = TAILQ_FIRST(&scheduler->running); other;
+         other = TAILQ_NEXT(other, link)) {
+        if (other->is_prefilled || other->finish != FINISH_NONE)
+            continue;
+        int32_t n_pages_left = (other->n_prompt - other->n_planned) / PAGE_TOKENS;
+        int32_t n_shared = n_hits + MAX(n_pages_left / 2, 1);
+        if (n_shared <= MIN(n_reusable_pages(request), other->n_keys) &&
+            page_keys_equal(&request->keys[n_shared - 1], &other->keys[n_shared - 1]))
+            return true;
+    }
+    return false;
+}
+
+/* Every known token gets its page at admission, so a prefill never runs short. */
+static int32_t n_pages_to_start(const struct request *request)
+{
+    return CEIL_DIV(request->n_tokens, PAGE_TOKENS);
+}
+
+/* A page is left over for each running request, or the newcomer would soon be preempted. */
+static bool has_room(const struct scheduler *scheduler, const struct request *request, int32_t n_hits)
+{
+    int32_t n_needed = n_pages_to_start(request) + scheduler->stats.n_running;
+    for (int32_t i = 0; i < n_hits; i++)
+        n_needed -= page_pool_n_users(scheduler->pool, request->pages[i]) > 0;
+    return n_needed <= page_pool_n_idle(scheduler->pool);
+}
+
+static void start(struct scheduler *scheduler, struct request *request, int32_t n_hits, int64_t now_ns)
+{
+    leave_waiting(scheduler, request);
+    TAILQ_INSERT_TAIL(&scheduler->running, request, link);
+    request->state = REQUEST_RUNNING;
+    request->slot = scheduler->slots[scheduler->stats.n_running++];
+    request->n_planned = n_hits * PAGE_TOKENS;
+    request->n_mapped_pages = 0;
+    request->is_prefilled = false;
+    while (request->n_pages < n_hits)
+        page_pool_ref(scheduler->pool, request->pages[request->n_pages++]);
+    while (request->n_pages < n_pages_to_start(request))
+        take_page(scheduler, request);
+
+    if (request->scheduled_ns)
+        return;
+    request->scheduled_ns = now_ns;
+    request->n_cached_tokens = request->n_planned;
+    scheduler->stats.n_hit_tokens += (uint64_t)request->n_cached_tokens;
+    if (!scheduler->limits.no_prefix_caching)
+        scheduler->stats.n_queried_tokens += (uint64_t)request->n_prompt;
+}
+
+/* Nobody overtakes a request that is short of pages, so a long one cannot starve. */
+static void admit(struct scheduler *scheduler, int64_t now_ns)
+{
+    for (struct request *request = TAILQ_FIRST(&scheduler->waiting), *next;
+         request && scheduler->stats.n_running < scheduler->limits.max_num_seqs; request = next) {
+        next = TAILQ_NEXT(request, link);
+        int32_t n_hits =
+            prefix_cache_match(scheduler->cache, request->keys, n_reusable_pages(request), request->pages);
+        if (gains_by_waiting(scheduler, request, n_hits))
+            continue;
+        if (!has_room(scheduler, request, n_hits))
+            break;
+        start(scheduler, request, n_hits, now_ns);
+    }
+}
+
+/* Planning: the token budget */
+
+struct budget {
+    int32_t n_tokens, n_marked_prompts;
+};
+
+static int32_t n_prompt_left(const struct chunk *chunk)
+{
+    return chunk->request->n_prompt - chunk_end(chunk);
+}
+
+/* Lengthens the chunks in turn, each to the end of its prompt or to the last page boundary in reach. */
+static void spend(struct budget *budget, struct chunk *chunks, int32_t n_chunks)
+{
+    for (struct chunk *chunk = chunks; chunk < chunks + n_chunks; chunk++) {
+        int32_t n_rows = n_prompt_left(chunk);
+        if (n_rows > budget->n_tokens)
+            n_rows = budget->n_tokens / PAGE_TOKENS * PAGE_TOKENS;
+        bool starts = n_rows > 0 && chunk->n_rows == 0 && chunk->request->n_mapped_pages == 0;
+        if (starts && request_marks_prompt(chunk->request)) {
+            if (budget->n_marked_prompts == 0)
+                continue;
+            budget->n_marked_prompts--;
+        }
+        chunk->n_rows += n_rows;
+        budget->n_tokens -= n_rows;
+    }
+}
+
+static int compare_prompt_left(const void *a, const void *b)
+{
+    return n_prompt_left(a) - n_prompt_left(b);
+}
+
+/* Half the budget goes to the oldest prompts, so that none starves, and the rest to those nearest their end,
+ * so that a short one never waits for a long one. Equal slices would make every prompt finish last.
+ * Returns how many chunks got rows, and moves them to the front. */
+static int32_t share_budget(struct scheduler *scheduler, struct chunk *chunks, int32_t n_chunks)
+{
+    int32_t n_tokens = scheduler->limits.max_num_batched_tokens;
+    scheduler->rounds_up = !scheduler->rounds_up;
+    int32_t half = (n_tokens / PAGE_TOKENS + scheduler->rounds_up) / 2 * PAGE_TOKENS;
+
+    struct budget budget = {.n_tokens = half, .n_marked_prompts = MAX_MARKED_PROMPTS};
+    spend(&budget, chunks, n_chunks);
+    qsort(chunks, (size_t)n_chunks, sizeof(*chunks), compare_prompt_left);
+    budget.n_tokens += n_tokens - half;
+    spend(&budget, chunks, n_chunks);
+
+    int32_t n_kept = 0;
+    for (int32_t i = 0; i < n_chunks; i++)
+        if (chunks[i].n_rows > 0)
+            chunks[n_kept++] = chunks[i];
+    return n_kept;
+}
+
+static int32_t gather(const struct scheduler *scheduler, struct chunk *chunks,
+                      bool (*wants)(const struct request *), int32_t n_rows)
+{
+    int32_t n_chunks = 0;
+    for (struct request *request = TAILQ_FIRST(&scheduler->running); request;
+         request = TAILQ_NEXT(request, link))
+        if (wants(request))
+            chunks[n_chunks++] = (struct chunk){.request = request,
+                                                .position = request->n_planned,
+                                                .n_rows = n_rows,
+                                                .first_new_page = request->n_mapped_pages};
+    return n_chunks;
+}
+
+bool scheduler_plan(struct scheduler *scheduler, struct step *step, int64_t now_ns)
+{
+    if (!grow_sequences(scheduler))
+        return false;
+    admit(scheduler, now_ns);
+
+    step->n_decode = gather(scheduler, step->chunks, wants_decode, 1);
+    struct chunk *prefill = step->chunks + step->n_decode;
+    int32_t n_prompts = gather(scheduler, prefill, wants_prefill, 0);
+    step->n_chunks = step->n_decode + share_budget(scheduler, prefill, n_prompts);
+    if (step->n_chunks == 0)
+        return false;
+
+    for (const struct chunk *chunk = step->chunks; chunk < step->chunks + step->n_chunks; chunk++) {
+        struct request *request = chunk->request;
+        request->n_planned = chunk_end(chunk);
+        request->n_mapped_pages = request->n_pages;
+        request->n_in_flight++;
+    }
+    scheduler->n_steps_in_flight++;
+    return true;
+}
+
+/* Results */
+
+static bool is_faulty(const struct chunk *chunk)
+{
+    for (int32_t i = 0; i < chunk_n_scored(chunk); i++)
+        if (chunk->scores[i].faulty)
+            return true;
+    return chunk_samples(chunk) && chunk->sample->faulty;
+}
+
+static void take_token(struct scheduler *scheduler, struct request *request,
+                       const struct sample_result *sample, int64_t now_ns)
+{
+    if (request->n_tokens == request->n_prompt)
+        request->first_token_ns = now_ns;
+    request_score(request, request->n_tokens, sample);
+    request->tokens[request->n_tokens++] = sample->token;
+    scheduler->stats.n_generated_tokens++;
+    if (request_stops_at(request, sample->token))
+        finish(scheduler, request, FINISH_STOP, NULL);
+}
+
+static void take_results(struct scheduler *scheduler, const struct chunk *chunk, int64_t now_ns)
+{
+    struct request *request = chunk->request;
+    if (is_faulty(chunk)) {
+        for (int32_t i = 0; i < request->n_keys; i++) /* Any of its pages may be the cause. */
+            prefix_cache_remove(scheduler->cache, request->pages[i]);
+        finish(scheduler, request, FINISH_ERROR, "the model produced logits that are not finite");
+        add_news(scheduler, request, now_ns);
+        return;
+    }
+    for (int32_t i = 0; i < chunk_n_scored(chunk); i++)
+        request_score(request, chunk->position + 1 + i, &chunk->scores[i]);
+
+    if (chunk_end(chunk) == request->n_prompt) {
+        request->is_prefilled = true;
+        for (int32_t i = 0; i < request->n_keys; i++)
+            prefix_cache_insert(scheduler->cache, &request->keys[i], request->pages[i]);
+    }
+    if (chunk_end(chunk) < request->n_tokens) /* The next token is known: part of the prompt, or a replay. */
+        return;
+
+    if (request->n_tokens == request->n_prompt)
+        scheduler->stats.n_prompt_tokens += (uint64_t)request->n_prompt;
+    if (request->n_tokens < request->max_len)
+        take_token(scheduler, request, chunk->sample, now_ns);
+    if (request->n_tokens == request->max_len && request->finish == FINISH_NONE)
+        finish(scheduler, request, FINISH_LENGTH, NULL);
+    add_news(scheduler, request, now_ns);
+}
+
+void scheduler_complete(struct scheduler *scheduler, const struct step *step, int64_t now_ns)
+{
+    for (const struct chunk *chunk = step->chunks; chunk < step->chunks + step->n_chunks; chunk++) {
+        if (chunk->request->finish == FINISH_NONE)
+            take_results(scheduler, chunk, now_ns);
+        chunk->request->n_in_flight--;
+        collect(scheduler, chunk->request);
+    }
+    scheduler->n_steps_in_flight--;
+    scheduler->stats.n_steps++;
+}
+
+bool scheduler_has_news(const struct scheduler *scheduler)
+{
+    return !TAILQ_EMPTY(&scheduler->news);
+}
+
+bool scheduler_poll(struct scheduler *scheduler, struct request_update *out)
+{
+    struct request *request = TAILQ_FIRST(&scheduler->news);
+    if (!request)
+        return false;
+    drop_news(scheduler, request);
+    *out = request_take_update(request);
+    return true;
+}
+
+struct engine_stats scheduler_stats(const struct scheduler *scheduler)
+{
+    struct engine_stats stats = scheduler->stats;
+    stats.n_used_pages = stats.n_pages - page_pool_n_idle(scheduler->pool);
+    return stats;
+}
+
+/* The integrity check */
+
+static bool count_uses(const struct scheduler *scheduler, int32_t *page_uses, int32_t *slot_uses)
+{
+    for (int32_t i = scheduler->stats.n_running; i < scheduler->limits.max_num_seqs; i++)
+        slot_uses[scheduler->slots[i]]++;
+    for (const struct request *request = TAILQ_FIRST(&scheduler->running); request;
+         request = TAILQ_NEXT(request, link)) {
+        slot_uses[request->slot]++;
+        for (int32_t i = 0; i < request->n_pages; i++) {
+            int32_t page = request->pages[i];
+            page_uses[page]++;
+            bool is_shared =
+                page_pool_n_users(scheduler->pool, page) > 1 || prefix_cache_holds(scheduler->cache, page);
+            if (is_shared && i >= MIN(request->n_keys, request->n_planned / PAGE_TOKENS))
+                return false;
+        }
+    }
+    return true;
+}
+
+bool scheduler_is_sound(const struct scheduler *scheduler)
+{
+    int32_t n_pages = scheduler->stats.n_pages, n_slots = scheduler->limits.max_num_seqs;
+    int32_t *uses = calloc((size_t)n_pages + (size_t)n_slots, sizeof(*uses));
+    bool is_sound = uses && count_uses(scheduler, uses, uses + n_pages);
+    for (int32_t page = 0; is_sound && page < n_pages; page++)
+        is_sound = uses[page] == page_pool_n_users(scheduler->pool, page);
+    for (int32_t slot = 0; is_sound && slot < n_slots; slot++)
+        is_sound = uses[n_pages + slot] == 1;
+    free(uses);
+    return is_sound && page_pool_is_sound(scheduler->pool) && prefix_cache_is_sound(scheduler->cache);
+}

@@ -1,0 +1,39 @@
+/* scheduler: decides what each step runs, and keeps the books of requests, slots and pages.
+ * It is all policy: it knows no device, thread or clock. One thread at a time. */
+#pragma once
+#include "server/engine/step.h"
+
+struct scheduler;
+
+/* The limits have no defaults left, and the pool holds max_model_len. NULL when out of memory. */
+struct scheduler *scheduler_new(const struct engine_limits *limits);
+
+/* Every request must have been released and every step completed. Accepts NULL. */
+void scheduler_free(struct scheduler *scheduler);
+
+/* Takes over all the requests, or none if the queue lacks room. */
+bool scheduler_add(struct scheduler *scheduler, struct request **requests, int32_t n_requests,
+                   int64_t now_ns);
+
+/* Cancels the request if it is unfinished, and frees it as soon as no step holds it. */
+void scheduler_release(struct scheduler *scheduler, struct request *request);
+
+/* Fills in the next step, which may follow steps that are still in flight. False means that nothing can run
+ * until one of those is completed or, if there are none, that there is no work. */
+bool scheduler_plan(struct scheduler *scheduler, struct step *step, int64_t now_ns);
+
+/* Takes in a step's results. Steps are completed in the order of their planning. */
+void scheduler_complete(struct scheduler *scheduler, const struct step *step, int64_t now_ns);
+
+/* Ends every unfinished request with this error, which must outlive them.
+ * The steps in flight must still be completed, but their results are not read. */
+void scheduler_fail(struct scheduler *scheduler, const char *error, int64_t now_ns);
+
+bool scheduler_has_news(const struct scheduler *scheduler);
+bool scheduler_poll(struct scheduler *scheduler, struct request_update *out);
+
+/* All but stalled_ns and failure. */
+struct engine_stats scheduler_stats(const struct scheduler *scheduler);
+
+/* For tests: every slot and page is accounted for, and none that a row will write is shared or cached. */
+bool scheduler_is_sound(const struct scheduler *scheduler);

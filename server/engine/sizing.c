@@ -1,0 +1,101 @@
+#include "server/engine/sizing.h"
+
+#include <errno.h>
+
+#include "base/log.h"
+#include "server/engine/runner.h"
+#include "server/model/model.h"
+
+/* Ceilings that keep every count of rows, tokens and pages well within 32 bits. */
+enum {
+    MAX_MODEL_LEN = 1 << 24,
+    MAX_NUM_SEQS = 1 << 14,
+    MAX_BATCHED_TOKENS = 1 << 20,
+    MAX_PAGES = 1 << 20,
+};
+
+#define GIB 1073741824.0
+#define CPU_POOL_BYTES (2 * GIB)
+
+static int check_range(const char *flag, int64_t value, int64_t max, struct error *err)
+{
+    if (value < 0)
+        return error_set(err, EINVAL, "%s cannot be negative", flag);
+    return value > max ? error_set(err, EINVAL, "%s can be at most %lld", flag, (long long)max) : 0;
+}
+
+static int check_limits(const struct engine_limits *limits, struct error *err)
+{
+    if (check_range("--max-model-len", limits->max_model_len, MAX_MODEL_LEN, err) ||
+        check_range("--max-num-seqs", limits->max_num_seqs, MAX_NUM_SEQS, err) ||
+        check_range("--max-num-batched-tokens", limits->max_num_batched_tokens, MAX_BATCHED_TOKENS, err) ||
+        check_range("--max-queue", limits->max_queue, INT32_MAX, err) ||
+        check_range("--kv-cache-tokens", limits->kv_cache_tokens, (int64_t)MAX_PAGES * PAGE_TOKENS, err))
+        return error_status(err);
+    if (!(limits->gpu_memory_utilization >= 0 && limits->gpu_memory_utilization <= 1))
+        return error_set(err, EINVAL, "--gpu-memory-utilization must be between 0 and 1");
+    return 0;
+}
+
+static void fill_defaults(struct engine_limits *limits, bool is_gpu, int32_t model_len)
+{
+    if (limits->max_model_len == 0)
+        limits->max_model_len = MIN(model_len, MAX_MODEL_LEN);
+    if (limits->max_num_seqs == 0)
+        limits->max_num_seqs = is_gpu ? 256 : 32;
+    if (limits->max_num_batched_tokens == 0)
+        limits->max_num_batched_tokens = is_gpu ? 8192 : 256;
+    if (limits->gpu_memory_utilization == 0)
+        limits->gpu_memory_utilization = 0.9;
+    limits->max_num_batched_tokens = MAX(limits->max_num_batched_tokens / PAGE_TOKENS, 1) * PAGE_TOKENS;
+}
+
+/* The pool's size in tokens. It grows as max_model_len falls, because the workspaces shrink. */
+static int64_t pool_tokens(const struct engine_limits *limits, struct device *device,
+                           const struct model *model)
+{
+    if (limits->kv_cache_tokens > 0)
+        return ROUND_UP(limits->kv_cache_tokens, PAGE_TOKENS);
+    size_t free_bytes, total_bytes;
+    device->ops->memory_info(device, &free_bytes, &total_bytes);
+    double spare_bytes = (double)free_bytes - (double)runner_size_bytes(model, limits);
+    double pool_bytes = device->kind == DEVICE_CPU
+                            ? MIN(spare_bytes / 2, CPU_POOL_BYTES)
+                            : spare_bytes - (double)total_bytes * (1 - limits->gpu_memory_utilization);
+    double n_pages = MAX(pool_bytes, 0) / (double)model_page_size_bytes(model);
+    return (int64_t)MIN(n_pages, MAX_PAGES) * PAGE_TOKENS;
+}
+
+int sizing_resolve(struct engine_limits *limits, struct device *device, const struct model *model,
+                   struct error *err)
+{
+    if (check_limits(limits, err))
+        return error_status(err);
+    bool is_gpu = device->kind != DEVICE_CPU;
+    int32_t model_len = model_info(model)->max_len;
+    fill_defaults(limits, is_gpu, model_len);
+
+    int32_t wanted_len = limits->max_model_len;
+    const char *flag = is_gpu && !limits->kv_cache_tokens ? "--gpu-memory-utilization" : "--kv-cache-tokens";
+    int64_t n_tokens;
+    while ((n_tokens = pool_tokens(limits, device, model)) < limits->max_model_len) {
+        if (limits->max_model_len <= PAGE_TOKENS)
+            return error_set(err, ENOMEM,
+                             "%s has no memory left for the KV cache; free some, raise %s, or lower "
+                             "--max-num-batched-tokens or --max-num-seqs",
+                             device->name, flag);
+        limits->max_model_len = (int32_t)MAX(n_tokens, limits->max_model_len / 2);
+    }
+    limits->kv_cache_tokens = n_tokens;
+
+    if (limits->max_model_len < wanted_len)
+        log_warning("the context is cut from %d to %d tokens to fit the KV cache; raise %s for more",
+                    wanted_len, limits->max_model_len, flag);
+    if (limits->max_model_len > model_len)
+        log_warning("the context of %d tokens is longer than the %d that the model declares",
+                    limits->max_model_len, model_len);
+    int64_t n_pages = n_tokens / PAGE_TOKENS;
+    log_info("KV cache: %lld tokens in %.2f GiB", (long long)n_tokens,
+             (double)n_pages * (double)model_page_size_bytes(model) / GIB);
+    return 0;
+}

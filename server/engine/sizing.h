@@ -1,0 +1,8 @@
+/* sizing: turns the limits that the user asked for into ones that the device can keep. */
+#pragma once
+#include "server/engine/engine.h"
+
+/* Checks the limits, fills in the defaults and sizes the page pool from the device's free memory.
+ * If the pool cannot hold one whole sequence, it lowers max_model_len and logs why. */
+int sizing_resolve(struct engine_limits *limits, struct device *device, const struct model *model,
+                   struct error *err);

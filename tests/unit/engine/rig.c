@@ -1,0 +1,306 @@
+#include "tests/unit/engine/rig.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "kernels/draw.h"
+#include "tests/unit/test.h"
+
+static void check(int rc, const struct error *err)
+{
+    if (rc < 0)
+        fail_msg("%s", err->message);
+}
+
+struct rig *rig_open(struct device *device, enum attention_choice attention)
+{
+    char folder[] = "/tmp/skimd-engine-XXXXXX", path[64];
+    assert_non_null(mkdtemp(folder));
+    snprintf(path, sizeof(path), "%s/config.json", folder);
+    FILE *file = fopen(path, "w");
+    assert_non_null(file);
+    fprintf(file,
+            "{\"architectures\": [\"LlamaForCausalLM\"], \"model_type\": \"llama\", \"hidden_size\": 128,"
+            " \"intermediate_size\": 128, \"num_hidden_layers\": 2, \"num_attention_heads\": 2,"
+            " \"num_key_value_heads\": 1, \"rms_norm_eps\": 1e-5, \"rope_theta\": 10000.0,"
+            " \"vocab_size\": %d, \"max_position_embeddings\": %d}",
+            RIG_VOCAB_SIZE, RIG_MAX_LEN);
+    fclose(file);
+
+    struct rig *rig = test_calloc(1, sizeof(*rig));
+    rig->device = device;
+    sem_init(&rig->woken, 0, 0);
+    struct model_options options = {.attention = attention, .dummy_weights = true};
+    if (attention == ATTENTION_INFLLM_V2) {
+        options.sparse_topk = 3;
+        options.sparse_window = PAGE_TOKENS;
+    }
+    struct error err;
+    int rc = model_load(&rig->model, folder, device, &options, &err);
+    unlink(path);
+    rmdir(folder);
+    check(rc, &err);
+    return rig;
+}
+
+static void stop(struct rig *rig)
+{
+    engine_stop(rig->engine);
+    rig->engine = NULL;
+}
+
+void rig_close(struct rig *rig)
+{
+    stop(rig);
+    model_free(rig->model);
+    rig->device->ops->close(rig->device);
+    sem_destroy(&rig->woken);
+    test_free(rig);
+}
+
+static void wake(void *woken)
+{
+    sem_post(woken);
+}
+
+int rig_try_start(struct rig *rig, struct engine_limits limits, struct error *err)
+{
+    stop(rig);
+    struct engine_options options = {.limits = limits, .wake = wake, .wake_context = &rig->woken};
+    return engine_start(&rig->engine, rig->device, rig->model, &options, err);
+}
+
+void rig_start(struct rig *rig, struct engine_limits limits)
+{
+    struct error err;
+    check(rig_try_start(rig, limits, &err), &err);
+}
+
+/* The client */
+
+static struct answer unanswered(const struct job *job)
+{
+    struct answer answer = {.n_tokens = job->params.n_prompt};
+    for (int32_t i = 0; i < answer.n_tokens; i++)
+        answer.tokens[i] = (int32_t)(draw_bits(job->topic, (uint32_t)i) % RIG_VOCAB_SIZE);
+    return answer;
+}
+
+int rig_try_submit(struct rig *rig, struct job *jobs, int32_t n_jobs, struct error *err)
+{
+    struct request_params params[64];
+    struct request *requests[ARRAY_LEN(params)];
+    assert_in_range(n_jobs, 1, ARRAY_LEN(params));
+    for (int32_t i = 0; i < n_jobs; i++) {
+        jobs[i].answer = unanswered(&jobs[i]);
+        params[i] = jobs[i].params;
+        params[i].prompt = jobs[i].answer.tokens;
+        params[i].user = &jobs[i];
+    }
+    int rc = engine_submit(rig->engine, params, n_jobs, requests, err);
+    for (int32_t i = 0; rc == 0 && i < n_jobs; i++)
+        jobs[i].request = requests[i];
+    return rc;
+}
+
+void rig_submit(struct rig *rig, struct job *jobs, int32_t n_jobs)
+{
+    struct error err;
+    check(rig_try_submit(rig, jobs, n_jobs, &err), &err);
+}
+
+void rig_cancel(struct rig *rig, struct job *job)
+{
+    engine_release(rig->engine, job->request);
+    job->request = NULL;
+}
+
+static void store(struct job *job, int32_t position, const struct scored_tokens *run)
+{
+    int32_t n_top = job->params.n_top_logprobs;
+    for (int32_t i = 0; i < run->n_tokens; i++) {
+        job->answer.tokens[position + i] = run->tokens[i];
+        job->answer.logprobs[position + i] = run->logprobs[i];
+        for (int32_t rank = 0; rank < n_top; rank++)
+            job->answer.top[position + i][rank] = run->top[i * n_top + rank];
+    }
+}
+
+static void read_updates(struct rig *rig)
+{
+    sem_wait(&rig->woken);
+    for (struct request_update update; engine_poll(rig->engine, &update);) {
+        struct job *job = update.user;
+        assert_ptr_equal(update.request, job->request);
+        store(job, 1, &update.prompt);
+        store(job, job->answer.n_tokens, &update.output);
+        job->answer.n_tokens += update.output.n_tokens;
+        job->answer.finish = update.finish;
+        job->last_update = update;
+        snprintf(job->error, sizeof(job->error), "%s", update.error ? update.error : "");
+        if (update.finish != FINISH_NONE)
+            rig_cancel(rig, job);
+    }
+}
+
+void rig_await_token(struct rig *rig, const struct job *job)
+{
+    while (job->answer.n_tokens == job->params.n_prompt)
+        read_updates(rig);
+}
+
+void rig_await_end(struct rig *rig, const struct job *jobs, int32_t n_jobs)
+{
+    for (int32_t i = 0; i < n_jobs; i++)
+        while (jobs[i].request)
+            read_updates(rig);
+}
+
+void rig_run(struct rig *rig, struct job *jobs, int32_t n_jobs)
+{
+    rig_submit(rig, jobs, n_jobs);
+    rig_await_end(rig, jobs, n_jobs);
+}
+
+struct engine_stats rig_await_idle(struct rig *rig)
+{
+    struct engine_stats stats = engine_stats(rig->engine);
+    for (; stats.n_running + stats.n_waiting > 0; stats = engine_stats(rig->engine))
+        usleep(1000);
+    assert_int_equal(stats.n_used_pages, 0);
+    assert_int_equal(stats.stalled_ns, 0);
+    return stats;
+}
+
+/* The reference */
+
+enum { N_PAGES = RIG_MAX_LEN / PAGE_TOKENS };
+
+/* All that one sequence needs. It is copied whole, to the device and back, around each call. */
+struct sequence {
+    _Alignas(16) struct sample_row row;
+    _Alignas(16) struct sample_result result;
+    _Alignas(16) uint32_t token_counts[RIG_VOCAB_SIZE];
+    int32_t tokens[RIG_MAX_LEN], counting[RIG_MAX_LEN], zeros[RIG_MAX_LEN];
+    int32_t cu_seqlens[2], last_token;
+};
+
+struct reference {
+    struct rig *rig;
+    struct sequence host, *device;
+};
+
+static void push(struct reference *reference)
+{
+    struct device *device = reference->rig->device;
+    device->ops->upload(device, reference->device, &reference->host, sizeof(struct sequence));
+}
+
+static void pull(struct reference *reference)
+{
+    struct device *device = reference->rig->device;
+    struct error err;
+    check(device->ops->synchronize(device, &err), &err);
+    device->ops->download(device, &reference->host, reference->device, sizeof(struct sequence));
+    check(device->ops->synchronize(device, &err), &err);
+}
+
+static void forward(struct reference *reference, const struct answer *answer, int32_t position,
+                    int32_t n_rows)
+{
+    const struct sequence *sequence = reference->device;
+    memcpy(reference->host.tokens, answer->tokens, sizeof(answer->tokens));
+    reference->host.cu_seqlens[1] = n_rows;
+    push(reference);
+    struct batch batch = {.kind = position == 0 ? ROWS_PREFILL : ROWS_DECODE,
+                          .n_rows = n_rows,
+                          .n_seqs = 1,
+                          .max_len = position + n_rows,
+                          .cu_seqlens = sequence->cu_seqlens,
+                          .cache_lens = sequence->counting + position,
+                          .slots = sequence->zeros,
+                          .positions = sequence->counting + position,
+                          .row_slots = sequence->zeros,
+                          .page_table = sequence->counting,
+                          .page_table_stride = N_PAGES};
+    model_forward(reference->rig->model, &batch, sequence->tokens + position, &sequence->last_token);
+    pull(reference);
+}
+
+/* Scores the answer's token at this position from a row of the last pass, choosing it first if it is new. */
+static void pick(struct reference *reference, const struct job *job, struct answer *answer, int32_t position,
+                 int32_t row)
+{
+    const struct sampling *sampling = &job->params.sampling;
+    bool is_known = position < job->params.n_prompt;
+    reference->host.row = (struct sample_row){.seed = sampling->seed,
+                                              .position = position,
+                                              .slot = is_known ? -1 : 0,
+                                              .forced_token = is_known ? answer->tokens[position] : -1,
+                                              .n_top_logprobs = job->params.n_top_logprobs,
+                                              .top_k = sampling->top_k,
+                                              .temperature = sampling->temperature,
+                                              .top_p = sampling->top_p,
+                                              .min_p = sampling->min_p,
+                                              .repetition_penalty = sampling->repetition_penalty,
+                                              .frequency_penalty = sampling->frequency_penalty,
+                                              .presence_penalty = sampling->presence_penalty};
+    push(reference);
+    struct sequence *sequence = reference->device;
+    struct sample_params params = {
+        .results = &sequence->result,
+        .last_tokens = &sequence->last_token,
+        .token_counts = sequence->token_counts,
+        .logits = model_logits(reference->rig->model, is_known ? ROWS_PREFILL : ROWS_DECODE,
+                               sequence->counting + row, 1),
+        .rows = &sequence->row,
+        .n_rows = 1,
+        .vocab_size = RIG_VOCAB_SIZE,
+    };
+    reference->rig->device->ops->sample(reference->rig->device, &params);
+    pull(reference);
+
+    const struct sample_result *result = &reference->host.result;
+    assert_false(result->faulty);
+    answer->tokens[position] = result->token;
+    answer->logprobs[position] = result->logprob;
+    for (int32_t rank = 0; rank < job->params.n_top_logprobs; rank++)
+        answer->top[position][rank] =
+            (struct top_logprob){result->top_tokens[rank], result->top_logprobs[rank]};
+}
+
+struct answer rig_reference(struct rig *rig, const struct job *job)
+{
+    stop(rig);
+    struct error err;
+    struct model_limits limits = {.max_prefill_rows = RIG_MAX_LEN,
+                                  .max_decode_rows = 1,
+                                  .max_logit_rows = 1,
+                                  .max_len = RIG_MAX_LEN,
+                                  .n_slots = 1};
+    check(model_reserve(rig->model, &limits, N_PAGES, &err), &err);
+    struct reference reference = {.rig = rig,
+                                  .device = rig->device->ops->alloc(rig->device, sizeof(struct sequence))};
+    assert_non_null(reference.device);
+
+    struct answer answer = unanswered(job);
+    int32_t n_prompt = job->params.n_prompt;
+    for (int32_t i = 0; i < RIG_MAX_LEN; i++)
+        reference.host.counting[i] = i;
+    for (int32_t i = 0; i < n_prompt; i++)
+        reference.host.token_counts[answer.tokens[i]] = TOKEN_IN_PROMPT;
+
+    forward(&reference, &answer, 0, n_prompt);
+    for (int32_t position = 1; job->params.score_prompt && position < n_prompt; position++)
+        pick(&reference, job, &answer, position, position - 1);
+    answer.n_tokens = MIN(n_prompt + job->params.max_tokens, RIG_MAX_LEN);
+    answer.finish = FINISH_LENGTH;
+    for (int32_t position = n_prompt; position < answer.n_tokens; position++) {
+        pick(&reference, job, &answer, position, position == n_prompt ? n_prompt - 1 : 0);
+        forward(&reference, &answer, position, 1);
+    }
+    rig->device->ops->free(rig->device, reference.device);
+    return answer;
+}

@@ -1,0 +1,214 @@
+/* A request gets the model's own answer, bit for bit, however the engine runs it.
+ * The suite runs with each attention backend, on the device that $SKIMD_TEST_DEVICE names (cpu or cuda) and
+ * on the deferred device. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/unit/engine/deferred_device.h"
+#include "tests/unit/engine/rig.h"
+#include "tests/unit/test.h"
+
+#define GREEDY .sampling = {.top_p = 1, .repetition_penalty = 1}
+#define RANDOM(n)                                                                                            \
+    .sampling = {.seed = (n), .temperature = 1, .top_k = 50, .top_p = 0.9f, .repetition_penalty = 1}
+#define REPETITION .sampling = {.top_p = 1, .repetition_penalty = 1.5f}
+#define FREQUENCY                                                                                            \
+    .sampling = {.temperature = 0.3f,                                                                        \
+                 .top_p = 1,                                                                                 \
+                 .min_p = 0.05f,                                                                             \
+                 .repetition_penalty = 1,                                                                    \
+                 .frequency_penalty = 0.7f,                                                                  \
+                 .presence_penalty = 0.4f}
+
+/* Prompts end on both sides of page boundaries, and answers cross them and the start of sparse attention. */
+static const struct {
+    uint64_t topic;
+    struct request_params params;
+} cases[] = {
+    {1, {.n_prompt = 1, .max_tokens = 140, REPETITION}},
+    {2, {.n_prompt = 63, .max_tokens = 90, FREQUENCY, .n_top_logprobs = 1}},
+    {2, {.n_prompt = 64, .max_tokens = 80, REPETITION, .score_prompt = true}},
+    {2, {.n_prompt = 65, .max_tokens = 70, RANDOM(1), .n_top_logprobs = RIG_MAX_TOP}},
+    {3, {.n_prompt = 185, .max_tokens = 80, FREQUENCY}},
+    {3, {.n_prompt = 321, .max_tokens = 5, GREEDY, .n_top_logprobs = 2}},
+    {3, {.n_prompt = 300, .max_tokens = 0, GREEDY, .n_top_logprobs = 2, .score_prompt = true}},
+    {4, {.n_prompt = 1, .max_tokens = 0, GREEDY, .score_prompt = true}},
+    {5, {.n_prompt = 2, .max_tokens = 1, RANDOM(2), .score_prompt = true}},
+    {6, {.n_prompt = RIG_MAX_LEN - 7, .max_tokens = 100, RANDOM(3)}},
+    {6, {.n_prompt = RIG_MAX_LEN, .max_tokens = 1, GREEDY}},
+};
+
+enum { N_CASES = ARRAY_LEN(cases), N_JOBS = 4 * N_CASES };
+
+static bool defers;
+static enum attention_choice attention;
+static struct rig *rig;
+static struct answer expected[N_CASES];
+static struct job jobs[N_JOBS]; /* Job i is case i % N_CASES. */
+
+static struct device *open_device(void)
+{
+    if (defers)
+        return deferred_device_open();
+    const char *name = getenv("SKIMD_TEST_DEVICE");
+    bool is_cuda = name && strcmp(name, "cuda") == 0;
+    if (name && !is_cuda && strcmp(name, "cpu") != 0)
+        fail_msg("SKIMD_TEST_DEVICE must be cpu or cuda");
+    struct device *device = NULL;
+    struct error err;
+    if (is_cuda ? cuda_device_open(&device, 0, &err) : cpu_device_open(&device, &err))
+        fail_msg("%s", err.message);
+    return device;
+}
+
+static int set_up(void **state __attribute__((unused)))
+{
+    rig = rig_open(open_device(), attention);
+    for (int32_t i = 0; i < N_JOBS; i++)
+        jobs[i] = (struct job){.topic = cases[i % N_CASES].topic, .params = cases[i % N_CASES].params};
+    for (int32_t i = 0; i < N_CASES; i++)
+        expected[i] = rig_reference(rig, &jobs[i]);
+    return 0;
+}
+
+static int tear_down(void **state __attribute__((unused)))
+{
+    if (rig)
+        rig_close(rig);
+    rig = NULL;
+    return 0;
+}
+
+static void start(int32_t n_seqs, int32_t budget, int32_t n_pages, bool caches)
+{
+    rig_start(rig, (struct engine_limits){.max_num_seqs = n_seqs,
+                                          .max_num_batched_tokens = budget,
+                                          .max_queue = N_JOBS,
+                                          .kv_cache_tokens = n_pages * PAGE_TOKENS,
+                                          .no_prefix_caching = !caches});
+}
+
+static void check_answer(int32_t index)
+{
+    assert_string_equal(jobs[index].error, "");
+    assert_memory_equal(&jobs[index].answer, &expected[index % N_CASES], sizeof(struct answer));
+}
+
+static struct engine_stats run_together(int32_t n_jobs)
+{
+    rig_run(rig, jobs, n_jobs);
+    for (int32_t i = 0; i < n_jobs; i++)
+        check_answer(i);
+    return rig_await_idle(rig);
+}
+
+TEST(alone)
+{
+    start(1, RIG_MAX_LEN, 8, false);
+    uint64_t n_prompt_tokens = 0, n_generated_tokens = 0;
+    for (int32_t i = 0; i < N_CASES; i++) {
+        rig_run(rig, &jobs[i], 1);
+        check_answer(i);
+        const struct request_update *update = &jobs[i].last_update;
+        assert_int_equal(update->n_cached_tokens, 0);
+        assert_in_range(update->scheduled_ns, update->submitted_ns, update->updated_ns);
+        if (expected[i].n_tokens > cases[i].params.n_prompt)
+            assert_in_range(update->first_token_ns, update->scheduled_ns, update->updated_ns);
+        n_prompt_tokens += (uint64_t)cases[i].params.n_prompt;
+        n_generated_tokens += (uint64_t)(expected[i].n_tokens - cases[i].params.n_prompt);
+    }
+    struct engine_stats stats = rig_await_idle(rig);
+    assert_int_equal(stats.n_prompt_tokens, n_prompt_tokens);
+    assert_int_equal(stats.n_generated_tokens, n_generated_tokens);
+    assert_int_equal(stats.n_queried_tokens, 0);
+}
+
+TEST(in_a_crowd)
+{
+    start(N_JOBS - 3, 2048, 8 * N_JOBS, false);
+    assert_int_equal(run_together(N_JOBS).n_preemptions, 0);
+}
+
+TEST(in_chunks)
+{
+    for (int32_t budget = PAGE_TOKENS; budget <= 3 * PAGE_TOKENS; budget += 2 * PAGE_TOKENS) {
+        start(5, budget, 64, false);
+        run_together(N_CASES);
+    }
+}
+
+TEST(from_the_cache)
+{
+    start(N_CASES, 256, 128, true);
+    run_together(N_CASES);
+    run_together(N_CASES);
+    for (int32_t i = 0; i < N_CASES; i++) {
+        const struct request_params *params = &cases[i].params;
+        int32_t n_reusable = params->score_prompt ? 0 : (params->n_prompt - 1) / PAGE_TOKENS * PAGE_TOKENS;
+        assert_int_equal(jobs[i].last_update.n_cached_tokens, n_reusable);
+    }
+}
+
+TEST(after_preemption)
+{
+    for (int caches = 0; caches <= 1; caches++) {
+        start(8, 128, 9, caches);
+        assert_true(run_together(N_CASES).n_preemptions > 0);
+    }
+}
+
+TEST(beside_cancelled_requests)
+{
+    start(6, 64, 16, true);
+    rig_submit(rig, jobs, N_CASES);
+    rig_cancel(rig, &jobs[N_CASES - 1]);
+    rig_await_token(rig, &jobs[0]);
+    for (int32_t i = 0; i < N_CASES; i += 2)
+        if (jobs[i].request)
+            rig_cancel(rig, &jobs[i]);
+    rig_await_end(rig, jobs, N_CASES);
+    for (int32_t i = 1; i < N_CASES - 1; i += 2)
+        check_answer(i);
+    rig_await_idle(rig);
+}
+
+TEST(up_to_a_stop_token)
+{
+    start(1, 128, 8, true);
+    struct job job = jobs[0];
+    const int32_t *tokens = expected[0].tokens;
+    job.params.stop_tokens = (int32_t[]){tokens[20], tokens[9]};
+    job.params.n_stop_tokens = 2;
+    int32_t last = job.params.n_prompt;
+    while (tokens[last] != tokens[20] && tokens[last] != tokens[9])
+        last++;
+    rig_run(rig, &job, 1);
+    assert_int_equal(job.answer.finish, FINISH_STOP);
+    assert_int_equal(job.answer.n_tokens, last + 1);
+    assert_memory_equal(job.answer.tokens, tokens, (size_t)(last + 1) * sizeof(*tokens));
+    rig_run(rig, &jobs[1], 1); /* In the slot and the page that the row past the stop has just used. */
+    check_answer(1);
+    assert_int_equal(rig_await_idle(rig).n_generated_tokens, last + cases[1].params.max_tokens);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(alone),
+        cmocka_unit_test(in_a_crowd),
+        cmocka_unit_test(in_chunks),
+        cmocka_unit_test(from_the_cache),
+        cmocka_unit_test(after_preemption),
+        cmocka_unit_test(beside_cancelled_requests),
+        cmocka_unit_test(up_to_a_stop_token),
+    };
+    const char *names[] = {"dense", "infllm-v2", "dense, deferred", "infllm-v2, deferred"};
+    int n_failed = 0;
+    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
+        attention = i % 2 ? ATTENTION_INFLLM_V2 : ATTENTION_DENSE;
+        defers = i / 2;
+        print_message("%s\n", names[i]);
+        n_failed += cmocka_run_group_tests_name(names[i], tests, set_up, tear_down);
+    }
+    return n_failed > 0;
+}

@@ -1,0 +1,221 @@
+/* The engine's limits, its pipeline and its faults, on a device whose every step the test controls. */
+#include <errno.h>
+#include <string.h>
+
+#include "tests/unit/engine/deferred_device.h"
+#include "tests/unit/engine/rig.h"
+#include "tests/unit/test.h"
+
+static const struct engine_limits small = {
+    .max_num_seqs = 2, .max_num_batched_tokens = 64, .max_queue = 1, .kv_cache_tokens = 1024};
+
+static struct rig *rig;
+
+static int set_up(void **state __attribute__((unused)))
+{
+    rig = rig_open(deferred_device_open(), ATTENTION_DENSE);
+    return 0;
+}
+
+static int tear_down(void **state __attribute__((unused)))
+{
+    rig_close(rig);
+    return 0;
+}
+
+static struct job greedy(uint64_t topic, int32_t n_prompt, int32_t max_tokens)
+{
+    return (struct job){.topic = topic,
+                        .params = {.n_prompt = n_prompt,
+                                   .max_tokens = max_tokens,
+                                   .sampling = {.top_p = 1, .repetition_penalty = 1}}};
+}
+
+/* Submits the jobs, and returns with n_steps completed and the device stalled in the next. */
+static void stall_after(int n_steps, struct job *jobs, int32_t n_jobs)
+{
+    deferred_device_allow(rig->device, n_steps);
+    rig_submit(rig, jobs, n_jobs);
+    deferred_device_await_stall(rig->device);
+}
+
+TEST(decoding_runs_a_step_ahead_with_one_copy_each_way)
+{
+    rig_start(rig, small);
+    struct deferred_counts before = deferred_device_counts(rig->device);
+    struct job job = greedy(1, 10, 100);
+    rig_run(rig, &job, 1);
+    struct deferred_counts after = deferred_device_counts(rig->device);
+    assert_int_equal(after.n_waits - before.n_waits, 100);
+    assert_int_equal(after.n_waits_with_work_behind - before.n_waits_with_work_behind, 99);
+    assert_int_equal(after.n_graph_launches - before.n_graph_launches, 99);
+    assert_int_equal(after.n_downloads - before.n_downloads, 100);
+    assert_int_equal(after.n_uploads - before.n_uploads, 100 + 2); /* And one for each page. */
+    assert_int_equal(after.allocated_bytes, before.allocated_bytes);
+}
+
+TEST(cancelling_frees_a_request_after_its_last_step)
+{
+    /* In the first chunk, in a later one, at the prompt's end, and in decode. */
+    const int stages[] = {0, 1, 3, 8};
+    rig_start(rig, small);
+    for (size_t i = 0; i < ARRAY_LEN(stages); i++) {
+        struct job job = greedy(i, 200, 100);
+        stall_after(stages[i], &job, 1);
+        rig_cancel(rig, &job);
+        struct engine_stats held = engine_stats(rig->engine);
+        assert_int_equal(held.n_running, 1);
+        assert_int_equal(held.n_used_pages, 4);
+        deferred_device_allow(rig->device, -1);
+        assert_int_equal(rig_await_idle(rig).n_steps, held.n_steps + 2);
+        assert_false(engine_poll(rig->engine, &(struct request_update){0}));
+    }
+}
+
+TEST(the_queue_is_bounded_and_cancelling_makes_room)
+{
+    rig_start(rig, small);
+    struct job jobs[] = {greedy(1, 5, 9), greedy(2, 5, 9), greedy(3, 5, 9), greedy(4, 5, 9)};
+    struct error err;
+    assert_int_equal(rig_try_submit(rig, jobs, 4, &err), -E2BIG);
+    stall_after(0, jobs, 2);
+    assert_int_equal(rig_try_submit(rig, jobs + 2, 2, &err), -EAGAIN);
+    rig_submit(rig, &jobs[2], 1);
+    assert_int_equal(engine_stats(rig->engine).n_waiting, 1);
+    rig_cancel(rig, &jobs[2]);
+    assert_int_equal(engine_stats(rig->engine).n_waiting, 0);
+    rig_submit(rig, &jobs[3], 1);
+    deferred_device_allow(rig->device, -1);
+    rig_await_end(rig, jobs, 4);
+    assert_int_equal(rig_await_idle(rig).n_generated_tokens, 3 * 9);
+}
+
+TEST(one_bad_request_refuses_its_whole_group)
+{
+    rig_start(rig, small);
+    const int32_t zeros[RIG_MAX_LEN + 1] = {0}, negative[] = {-1}, beyond[] = {RIG_VOCAB_SIZE};
+    const struct {
+        struct request_params params;
+        int code;
+        const char *words;
+    } cases[] = {
+        {{.prompt = zeros}, EINVAL, "empty"},
+        {{.prompt = zeros, .n_prompt = RIG_MAX_LEN + 1}, EMSGSIZE, "512 tokens, but the prompt has 513"},
+        {{.prompt = negative, .n_prompt = 1}, EINVAL, "of the prompt is -1"},
+        {{.prompt = zeros, .n_prompt = 1, .stop_tokens = beyond, .n_stop_tokens = 1}, EINVAL, "stop tokens"},
+        {{.prompt = zeros, .n_prompt = 1, .max_tokens = -1}, EINVAL, "max_tokens"},
+        {{.prompt = zeros, .n_prompt = 1, .n_top_logprobs = MAX_TOP_LOGPROBS + 1}, EINVAL, "logprobs"},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        struct request_params group[] = {{.prompt = zeros, .n_prompt = 1}, cases[i].params};
+        struct error err;
+        assert_int_equal(engine_submit(rig->engine, group, 2, (struct request *[2]){0}, &err),
+                         -cases[i].code);
+        assert_non_null(strstr(err.message, cases[i].words));
+    }
+    assert_int_equal(rig_await_idle(rig).n_steps, 0);
+}
+
+TEST(faulty_logits_fail_one_request_and_leave_nothing_cached)
+{
+    struct job sound = greedy(1, 20, 40);
+    struct answer expected = rig_reference(rig, &sound);
+    rig_start(rig, small);
+    for (int32_t n_good_tokens = 0; n_good_tokens <= 3; n_good_tokens += 3) {
+        struct job jobs[] = {sound, greedy(2 + (uint64_t)n_good_tokens, 150, 10)};
+        jobs[1].params.sampling.seed = DEFERRED_FAULTY_SEED + 150 + (uint64_t)n_good_tokens;
+        rig_run(rig, jobs, 2);
+        assert_memory_equal(&jobs[0].answer, &expected, sizeof(expected));
+        assert_int_equal(jobs[1].answer.finish, FINISH_ERROR);
+        assert_int_equal(jobs[1].answer.n_tokens, 150 + n_good_tokens);
+        assert_non_null(strstr(jobs[1].error, "not finite"));
+
+        jobs[1].params.sampling.seed = 0;
+        rig_run(rig, &jobs[1], 1);
+        assert_int_equal(jobs[1].answer.finish, FINISH_LENGTH);
+        assert_int_equal(jobs[1].last_update.n_cached_tokens, 0);
+    }
+    assert_null(rig_await_idle(rig).failure);
+}
+
+TEST(a_stalled_device_shows_and_a_broken_one_fails_every_request)
+{
+    rig_start(rig, small);
+    struct job jobs[] = {greedy(1, 5, 100), greedy(2, 500, 1), greedy(3, 5, 1)};
+    stall_after(3, jobs, 3);
+    assert_true(engine_stats(rig->engine).stalled_ns > 0);
+    deferred_device_break(rig->device);
+    deferred_device_allow(rig->device, -1);
+    rig_await_end(rig, jobs, 3);
+    for (size_t i = 0; i < ARRAY_LEN(jobs); i++) {
+        assert_int_equal(jobs[i].answer.finish, FINISH_ERROR);
+        assert_string_equal(jobs[i].error, "the device failed: it was unplugged");
+    }
+    assert_string_equal(rig_await_idle(rig).failure, jobs[0].error);
+    assert_int_equal(rig_try_submit(rig, jobs, 1, &(struct error){0}), -EIO);
+}
+
+TEST(a_broken_device_fails_the_warm_up)
+{
+    deferred_device_break(rig->device);
+    struct error err;
+    assert_int_equal(rig_try_start(rig, small, &err), -EIO);
+    assert_string_equal(err.message, "the warm-up step failed: it was unplugged");
+}
+
+TEST(the_pool_takes_what_the_utilization_leaves)
+{
+    rig_start(rig, (struct engine_limits){.gpu_memory_utilization = 0.5});
+    size_t half = DEFERRED_MEMORY_BYTES / 2;
+    assert_in_range(deferred_device_counts(rig->device).allocated_bytes,
+                    half - 2 * model_page_size_bytes(rig->model), half);
+    assert_int_equal(engine_limits(rig->engine)->max_model_len, RIG_MAX_LEN);
+    assert_int_equal(engine_limits(rig->engine)->max_num_batched_tokens, 8192);
+}
+
+TEST(the_context_is_cut_to_the_pool)
+{
+    rig_start(rig, (struct engine_limits){.max_num_seqs = 2, .kv_cache_tokens = 100});
+    assert_int_equal(engine_limits(rig->engine)->max_model_len, 128);
+    struct job jobs[] = {greedy(1, 129, 1), greedy(2, 120, 1000)};
+    assert_int_equal(rig_try_submit(rig, &jobs[0], 1, &(struct error){0}), -EMSGSIZE);
+    rig_run(rig, &jobs[1], 1);
+    assert_int_equal(jobs[1].answer.n_tokens, 128);
+}
+
+TEST(limits_that_cannot_be_kept_name_a_flag)
+{
+    const struct {
+        struct engine_limits limits;
+        const char *flag;
+    } cases[] = {
+        {{.gpu_memory_utilization = 0.01}, "--gpu-memory-utilization"},
+        {{.gpu_memory_utilization = 1.5}, "--gpu-memory-utilization"},
+        {{.kv_cache_tokens = 1 << 24}, "--kv-cache-tokens"},
+        {{.max_num_seqs = INT32_MAX}, "--max-num-seqs"},
+        {{.max_model_len = -1}, "--max-model-len"},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        struct error err;
+        assert_true(rig_try_start(rig, cases[i].limits, &err) < 0);
+        assert_non_null(strstr(err.message, cases[i].flag));
+    }
+}
+
+int main(void)
+{
+#define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+    const struct CMUnitTest tests[] = {
+        RIGGED(decoding_runs_a_step_ahead_with_one_copy_each_way),
+        RIGGED(cancelling_frees_a_request_after_its_last_step),
+        RIGGED(the_queue_is_bounded_and_cancelling_makes_room),
+        RIGGED(one_bad_request_refuses_its_whole_group),
+        RIGGED(faulty_logits_fail_one_request_and_leave_nothing_cached),
+        RIGGED(a_stalled_device_shows_and_a_broken_one_fails_every_request),
+        RIGGED(a_broken_device_fails_the_warm_up),
+        RIGGED(the_pool_takes_what_the_utilization_leaves),
+        RIGGED(the_context_is_cut_to_the_pool),
+        RIGGED(limits_that_cannot_be_kept_name_a_flag),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
