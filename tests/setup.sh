@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# What the test scripts share beyond deploy/setup.sh: Python and outside data. It moves to the source root.
+
+# shellcheck source=deploy/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../deploy/setup.sh"
+SKIMD_BUILD_DIR=$(realpath -m "${SKIMD_BUILD_DIR:-$root/build}")
+export SKIMD_BUILD_DIR
+cd "$root" || exit
+
+if [[ -z ${SKIMD_TEST_DATA-} && -d ../shared/vectors ]]; then
+    SKIMD_TEST_DATA=$(realpath ../shared)
+    export SKIMD_TEST_DATA
+fi
+
+python=${SKIMD_PYTHON:-$root/.venv/bin/python}
+
+# Brings .venv in line with tests/requirements.txt, unless SKIMD_PYTHON names another interpreter.
+install_python_packages() {
+    if [[ -n ${SKIMD_PYTHON-} ]] || cmp -s tests/requirements.txt .venv/requirements.txt; then
+        return
+    fi
+    say "Installing tests/requirements.txt into .venv; with PyTorch that is about 6 GB."
+    python3 -m venv .venv
+    "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r tests/requirements.txt
+    cp tests/requirements.txt .venv/
+}
