@@ -1,0 +1,182 @@
+"""kernels/tensors.h, ops.h and device.h in ctypes, as far as the benchmarks use them.
+
+A class is the C struct of the same name in snake case. test_abi.py holds them against the compiler.
+"""
+
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_bool,
+    c_char,
+    c_float,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint,
+    c_void_p,
+)
+from typing import Any
+
+from torch import Tensor
+
+PAGE_TOKENS = 64
+FINE_PER_PAGE = 4
+SCALE_GROUP = 128
+MAX_GQA_GROUP = 16
+DTYPE_BF16, DTYPE_FP8 = 0, 3
+ROWS_PREFILL, ROWS_DECODE = 0, 1
+GEMM_PLAIN = 0
+SPARSE_ORDER_AUTO, SPARSE_ORDER_QUERY, SPARSE_ORDER_FSA = 0, 1, 2
+
+
+def fields(*declarations: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, c_type) for c_type, names in declarations for name in names.split()]
+
+
+class Struct(Structure):
+    """Takes tensors for pointers, and keeps them alive. Fields that are not given are zero."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__()
+        self.held = values
+        for given, value in values.items():
+            name = given.removesuffix("_")  # `in` is a keyword.
+            getattr(type(self), name)  # ctypes would accept a misspelt name.
+            setattr(self, name, value.data_ptr() if isinstance(value, Tensor) else value)
+
+
+class Error(Struct):
+    _fields_ = fields((c_int, "code"), (c_char * 512, "message"))
+
+
+class Weights(Struct):
+    _fields_ = fields((c_void_p, "data scales row_scales"), (c_int32, "type n k"))
+
+
+class Activations(Struct):
+    _fields_ = fields((c_void_p, "data scales"), (c_int32, "type stride scale_stride"))
+
+
+class Batch(Struct):
+    _fields_ = fields(
+        (c_int32, "kind n_rows n_seqs max_len"),
+        (c_void_p, "cu_seqlens cache_lens slots positions row_slots page_table"),
+        (c_int32, "page_table_stride"),
+    )
+
+
+class KvCache(Struct):
+    _fields_ = fields((c_void_p, "kv pooled"), (c_int32, "n_kv_heads head_dim"))
+
+
+class Sparsity(Struct):
+    _fields_ = fields((c_int32, "init_blocks local_blocks n_chosen first_sparse"))
+
+
+class PackParams(Struct):
+    _fields_ = fields(
+        (Weights, "dst"),
+        (c_int32, "dst_block dst_block_stride"),
+        (c_void_p, "src src_scales src_row_scales"),
+        (c_int32, "src_type n_rows"),
+    )
+
+
+class GemmParams(Struct):
+    _fields_ = fields(
+        (Activations, "out in"), (Weights, "w"), (c_void_p, "bias"), (c_int32, "n_rows kind epilogue")
+    )
+
+
+class PrepareParams(Struct):
+    _fields_ = fields(
+        (c_void_p, "q"),
+        (KvCache, "cache"),
+        (Batch, "batch"),
+        (Activations, "qkv"),
+        (c_int32, "k_column v_column n_heads"),
+        (c_void_p, "q_norm k_norm"),
+        (c_float, "norm_eps"),
+        (c_void_p, "inv_freq"),
+        (c_float, "rope_scale"),
+    )
+
+
+class ScoreBlocksParams(Struct):
+    _fields_ = fields(
+        (c_void_p, "scores"),
+        (c_int32, "score_stride"),
+        (c_void_p, "q"),
+        (KvCache, "cache"),
+        (Batch, "batch"),
+        (Sparsity, "sparsity"),
+        (c_int32, "n_heads"),
+        (c_void_p, "workspace"),
+    )
+
+
+class TopBlocksParams(Struct):
+    _fields_ = fields(
+        (c_void_p, "chosen scores"),
+        (c_int32, "score_stride"),
+        (Batch, "batch"),
+        (Sparsity, "sparsity"),
+        (c_int32, "n_kv_heads"),
+    )
+
+
+class AttendParams(Struct):
+    _fields_ = fields(
+        (Activations, "out"),
+        (c_void_p, "q"),
+        (KvCache, "cache"),
+        (Batch, "batch"),
+        (c_int32, "n_heads"),
+        (c_void_p, "chosen"),
+        (Sparsity, "sparsity"),
+        (c_int32, "order"),
+        (c_void_p, "workspace"),
+    )
+
+
+class AttentionLimits(Struct):
+    _fields_ = fields(
+        (c_int32, "max_prefill_rows max_decode_rows max_len n_heads n_kv_heads head_dim n_chosen order")
+    )
+
+
+def operation(params: type[Struct]) -> Any:
+    return CFUNCTYPE(None, c_void_p, POINTER(params))
+
+
+class DeviceOps(Struct):
+    _fields_ = fields(
+        (c_void_p, "close alloc free alloc_host free_host memory_info upload download zero"),
+        (CFUNCTYPE(c_int, c_void_p, POINTER(Error)), "synchronize"),
+        (c_void_p, "event_new event_free event_record event_wait"),
+        (c_void_p, "graph_begin graph_end graph_launch graph_free"),
+        (
+            CFUNCTYPE(c_size_t, POINTER(AttentionLimits)),
+            "score_blocks_workspace_bytes attend_workspace_bytes",
+        ),
+        (operation(PackParams), "pack"),
+        (c_void_p, "fill_random embed norm quantize"),
+        (operation(GemmParams), "gemm"),
+        (operation(PrepareParams), "prepare"),
+        (operation(ScoreBlocksParams), "score_blocks"),
+        (operation(TopBlocksParams), "top_blocks"),
+        (c_void_p, "max_pooling_1d_varlen"),
+        (operation(AttendParams), "attend"),
+        (c_void_p, "sample"),
+    )
+
+
+class Device(Struct):
+    _fields_ = fields(
+        (POINTER(DeviceOps), "ops"),
+        (c_int32, "kind"),
+        (c_char * 96, "name"),
+        (c_uint, "weight_types"),
+        (c_bool, "widens_fp8"),
+    )

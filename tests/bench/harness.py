@@ -1,0 +1,174 @@
+"""What every case works with: libskim's device under PyTorch's tensors, and the way to time it."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from tests.bench import abi
+from tests.bench.shape import Shape
+from tests.paths import BUILD
+
+ROTATION_BYTES = 500_000_000
+TIMING_S = 0.2
+MIN_REPLAYS, MAX_REPLAYS = 3, 50
+
+Work = Callable[[], object]
+
+
+class WrongResultError(Exception):
+    """A check failed, and the device is none the worse for it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    shape: Shape
+    sparse_order: str
+    stages: bool
+    kernels: bool
+
+
+@dataclass
+class Figures:
+    """In seconds, or in tokens a second."""
+
+    ours: float
+    floor: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def round_up(n: int, step: int) -> int:
+    return -(-n // step) * step
+
+
+def check_close(what: str, got: Tensor, want: Tensor, tolerance: float) -> None:
+    """Holds each row's error, relative to its norm, to the tolerance. NaN fails."""
+    error = float(((got.float() - want).norm(dim=-1) / want.norm(dim=-1)).max())
+    if not error <= tolerance:
+        raise WrongResultError(f"{what} is off by {error:.3g} of its norm; {tolerance} is allowed")
+
+
+def check_written(what: str, out: Tensor) -> None:
+    if not out.isfinite().all():
+        raise WrongResultError(f"{what} has elements that are unwritten or not finite")
+
+
+def run_all(works: Sequence[Work]) -> None:
+    for work in works:
+        work()
+
+
+class Harness:
+    """On a GPU, it makes the device's stream PyTorch's current one, so that all work is in one order."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.shape, self.device = settings, settings.shape, settings.device
+        self.on_gpu = self.device == "cuda"
+        library = ctypes.CDLL(str(BUILD / "kernels/libskim.so"))
+        self._handle, err = ctypes.POINTER(abi.Device)(), abi.Error()
+        out = ctypes.byref(self._handle)
+        if self.on_gpu:
+            status = library.cuda_device_open(out, 0, ctypes.byref(err))
+        else:
+            status = library.cpu_device_open(out, ctypes.byref(err))
+        if status:
+            raise RuntimeError(err.message.decode())
+        self.ops = self._handle.contents.ops.contents
+        self.card: str = self._handle.contents.name.decode()
+        if self.on_gpu:
+            library.cuda_device_stream.restype = ctypes.c_void_p
+            self._stream = torch.cuda.ExternalStream(library.cuda_device_stream(self._handle))  # type: ignore[no-untyped-call]
+            torch.cuda.set_stream(self._stream)
+        else:
+            torch.set_num_threads(1)  # Its idle threads would spin beside the device's.
+
+    def bind(self, operation: str, params: abi.Struct) -> Work:
+        return partial(getattr(self.ops, operation), self._handle, params)
+
+    def synchronize(self) -> None:
+        err = abi.Error()
+        if self.ops.synchronize(self._handle, err):
+            raise RuntimeError(err.message.decode())
+
+    def release_memory(self) -> None:
+        self.synchronize()
+        torch.cuda.empty_cache()
+
+    def random(self, *size: int) -> Tensor:
+        return torch.randn(size, dtype=torch.bfloat16, device=self.device)
+
+    def poison(self, dtype: torch.dtype, *size: int) -> Tensor:
+        """All bits are set: NaN in every float type, and -1 in integers."""
+        size_bytes = (*size[:-1], size[-1] * dtype.itemsize)
+        return torch.full(size_bytes, 0xFF, dtype=torch.uint8, device=self.device).view(dtype)
+
+    def n_rotations(self, touched_bytes: int) -> int:
+        """How many copies of a case's data it takes to keep them out of the L2 cache."""
+        return -(-ROTATION_BYTES // touched_bytes) if self.on_gpu else 2
+
+    def median_s(self, works: Sequence[Work]) -> float:
+        """The time that the works take, one after the other, as a graph."""
+        self.synchronize()
+        replay: Work = partial(run_all, works)
+        replay()  # Libraries plan and allocate on first use, which a capture forbids.
+        self.synchronize()
+        if self.on_gpu:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self._stream):
+                replay()
+            replay = graph.replay
+        (first_s,) = self._times_s(replay, 1)
+        n_replays = min(max(int(TIMING_S / first_s), MIN_REPLAYS), MAX_REPLAYS)
+        return statistics.median(self._times_s(replay, n_replays))
+
+    def _times_s(self, replay: Work, n_replays: int) -> list[float]:
+        if not self.on_gpu:
+            clocks = [time.perf_counter()]
+            for _ in range(n_replays):
+                replay()
+                clocks.append(time.perf_counter())
+            return [end - start for start, end in pairwise(clocks)]
+        new_event: Callable[..., Any] = torch.cuda.Event
+        events = [new_event(enable_timing=True) for _ in range(n_replays + 1)]
+        events[0].record(self._stream)
+        for event in events[1:]:
+            replay()
+            event.record(self._stream)
+        self.synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
+
+    @cached_property
+    def bytes_per_s(self) -> float:
+        """Of a copy, counting what is read and what is written."""
+        source = self.random(2**30 if self.on_gpu else 2**20)
+        times_s = self._times_s(partial(torch.empty_like(source).copy_, source), 20)
+        return 2 * source.nbytes / statistics.median(times_s)
+
+    def kernel_notes(self, works: Sequence[Work], n_rotations: int) -> list[str]:
+        """A kernel that starts early and waits for its predecessor is charged for the wait."""
+        if not self.settings.kernels:
+            return []
+        try:
+            with profile(
+                activities=[ProfilerActivity.CUDA if self.on_gpu else ProfilerActivity.CPU]
+            ) as trace:
+                run_all(works)
+                self.synchronize()
+            kernels = sorted(trace.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+        except RuntimeError as error:
+            return [f"the profiler failed: {error}"]
+        return [
+            f"{kernel.self_device_time_total / n_rotations:10.1f} us {kernel.count / n_rotations:4.0f}x  "
+            + kernel.key.replace("(anonymous namespace)::", "").removeprefix("void ")[:80]
+            for kernel in kernels
+            if kernel.self_device_time_total > 0
+        ]

@@ -1,0 +1,230 @@
+"""Runs the benchmarks. docs/testing.md says what each case measures."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from tests.bench import attention, gemm, serve
+from tests.bench.abi import MAX_GQA_GROUP, ROWS_DECODE, ROWS_PREFILL
+from tests.bench.harness import Figures, Harness, Settings, WrongResultError
+from tests.bench.shape import TINY, Shape
+
+TIMEOUT_S, SERVE_TIMEOUT_S = 45, 180
+UNITS = {"us": 1e6, "ms": 1e3, "s": 1, "tokens/s": 1}
+ROW = "{:<34}{:>11}{:>11}{:>11}  {:<9}{:>9}{:>10}  {}"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    unit: str
+    ours: Callable[[Harness], Figures]
+    peer: Callable[[Harness], float] | None = None
+    peer_name: str | None = None
+
+
+def gemm_cases(shape: Shape, tiny: bool) -> Iterator[Case]:
+    sizes = [(m, k, n) for m in ([1, 16] if tiny else [1, 16, 64]) for k, n in shape.gemms]
+    for size in sizes + ([] if tiny else [(64, 8192, 8192), (64, 16384, 53248)]):
+        ours, peer = partial(gemm.ours, ROWS_DECODE, *size), partial(gemm.cublas, False, *size)
+        yield Case("gemm/decode/{}x{}x{}".format(*size), "us", ours, peer, "cuBLASLt FP8, per tensor")
+    for size in [(shape.chunk_rows, k, n) for k, n in shape.gemms]:
+        ours, peer = partial(gemm.ours, ROWS_PREFILL, *size), partial(gemm.cublas, True, *size)
+        yield Case("gemm/prefill/{}x{}x{}".format(*size), "us", ours, peer, "cuBLASLt FP8, block scales")
+
+
+def attention_cases(tiny: bool) -> Iterator[Case]:
+    def case(name: str, unit: str, problem: attention.Problem) -> Case:
+        return Case(
+            name, unit, partial(attention.ours, problem), partial(attention.cudnn, problem), "cuDNN dense"
+        )
+
+    for family, prompts, batches in [
+        ("dense", [8192, 32768], [(1, 32768), (64, 4096)]),
+        ("infllm", [32768, 131072], [(1, 131072), (32, 131072)]),
+    ]:
+        problem = partial(attention.Problem, family == "infllm")
+        for length in [768] if tiny else prompts:
+            yield case(f"{family}/prefill/{length}", "ms", problem(ROWS_PREFILL, 1, length))
+        for n_seqs, length in [(3, 1024)] if tiny else batches:
+            yield case(f"{family}/decode/{n_seqs}x{length}", "us", problem(ROWS_DECODE, n_seqs, length))
+
+
+def serve_cases(tiny: bool) -> Iterator[Case]:
+    short, long, n_clients = (64, 512, 4) if tiny else (1024, 131072, 256)
+    for n_seqs, length in [(1, short), (1, long), (2 if tiny else 8, long)]:
+        yield Case(f"serve/decode/{n_seqs}x{length}", "ms", partial(serve.decode, n_seqs, length))
+    ours, peer = partial(serve.first_token, long), partial(serve.first_token_peer, long)
+    yield Case(f"serve/ttft/{long}", "s", ours, peer, "cuDNN dense + cuBLASLt FP8, kernels only")
+    yield Case(f"serve/throughput/{n_clients}", "tokens/s", partial(serve.throughput, n_clients, short))
+    yield Case("serve/start", "s", partial(serve.start, long))
+
+
+class Worker:
+    """Measures in a child, which is replaced when it fails: a kernel that faults, asserts or hangs takes its
+    process with it. The parent never touches the device, so it can fork and spare the child's imports."""
+
+    def __init__(self, settings: Settings, timeout_s: float) -> None:
+        self.settings, self.timeout_s = settings, timeout_s
+        self.card: str | None = None
+        self.failures: list[str] = []
+        self._child: tuple[Any, Connection] | None = None
+
+    def measure(self, what: str, job: Callable[[Harness], Any]) -> Any:
+        """The job's result, or None after adding to the failures."""
+        if not self._child:
+            pipe, far_end = multiprocessing.Pipe()
+            process = multiprocessing.get_context("fork").Process(target=self._serve, args=(far_end, pipe))
+            process.start()
+            far_end.close()
+            self._child = process, pipe
+        process, pipe = self._child
+        pipe.send(job)
+        result: Any = RuntimeError(f"no result within {self.timeout_s:g} s")
+        try:
+            if pipe.poll(self.timeout_s):
+                card, result = pipe.recv()
+                self.card = card or self.card
+        except (EOFError, ConnectionError):
+            process.join()
+            result = RuntimeError(f"the process died with status {process.exitcode}")
+        if not isinstance(result, Exception):
+            return result
+        self.failures.append(f"{what}: {result}")
+        if not isinstance(result, WrongResultError):
+            self.close()
+        return None
+
+    def close(self) -> None:
+        if self._child:
+            process, pipe = self._child
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # A daemon that it started goes too.
+            process.kill()
+            process.join()
+            pipe.close()
+            self._child = None
+
+    def _serve(self, pipe: Connection, parents_end: Connection) -> None:
+        parents_end.close()
+        os.setpgid(0, 0)
+        harness: Harness | None = None
+        while True:
+            job = pipe.recv()
+            try:
+                harness = harness or Harness(self.settings)
+                random.seed(0)  # So a case and its peer get the same inputs.
+                torch.manual_seed(0)
+                result = job(harness)
+                harness.release_memory()
+            except WrongResultError as error:
+                result = error
+            except Exception as error:
+                where = traceback.extract_tb(error.__traceback__)[-1]
+                result = RuntimeError(f"{error!r} at {os.path.basename(where.filename)}:{where.lineno}")
+            pipe.send((harness and harness.card, result))
+
+
+def run(case: Case, worker: Worker, with_peer: bool) -> dict[str, Any]:
+    """Prints the case's row, and returns its record."""
+    n_failures = len(worker.failures)
+    figures = worker.measure(case.name, case.ours)
+    peer = worker.measure(f"{case.name}, peer", case.peer) if case.peer and with_peer else None
+    ours, floor, notes = (figures.ours, figures.floor, figures.notes) if figures else (None, None, [])
+    values = {"ours": ours, "peer": peer, "floor": floor}
+    values = {key: value and value * UNITS[case.unit] for key, value in values.items()}
+    peer_name = peer and (case.peer_name if worker.settings.device == "cuda" else "PyTorch on the CPU")
+
+    cells = [f"{value:.{2 if value < 1000 else 0}f}" if value else "-" for value in values.values()]
+    speed_up = f"{peer / ours:.2f}x" if ours and peer else "-"
+    share = f"{floor / ours:.0%}" if ours and floor else "-"
+    print(ROW.format(case.name, *cells, case.unit, speed_up, share, peer_name or "").rstrip())
+    for note in notes + [f"FAILED {failure}" for failure in worker.failures[n_failures:]]:
+        print("   ", note)
+    sys.stdout.flush()
+    return {"case": case.name, "card": worker.card, **values, "peer_name": peer_name, "unit": case.unit}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
+    add = parser.add_argument
+    add("pattern", nargs="?", default="", type=re.compile, help="a regular expression found in a case's name")
+    add("--json", metavar="FILE", default=os.devnull, help="write an object per line and case")
+    add("--list", action="store_true", help="print the cases' names and stop")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the script out, at tiny shapes")
+    add("--no-peers", action="store_true", help="time skimd alone")
+    add("--sparse-order", choices=attention.ORDERS, default="auto")
+    add("--group", type=int, choices=range(1, MAX_GQA_GROUP + 1), metavar="G", help="query heads per KV head")
+    add("--stages", action="store_true", help="also time each stage of the infllm/ cases")
+    add("--kernels", action="store_true", help="also list the kernels' times, from PyTorch's profiler")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"per figure: {TIMEOUT_S}, or {SERVE_TIMEOUT_S} in serve/",
+    )
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    tiny = args.device == "cpu"
+    shape, suffix = TINY if tiny else Shape(), ""
+    if args.group:
+        n_kv_heads = max(shape.n_heads // args.group, 1)
+        shape, suffix = (
+            replace(shape, n_heads=args.group * n_kv_heads, n_kv_heads=n_kv_heads),
+            f"/g{args.group}",
+        )
+    if args.sparse_order != "auto":
+        suffix += f"/{args.sparse_order}"
+    variable = [
+        replace(case, name=case.name + suffix) for case in [*attention_cases(tiny), *serve_cases(tiny)]
+    ]
+    cases = [case for case in [*gemm_cases(shape, tiny), *variable] if args.pattern.search(case.name)]
+    if not cases:
+        print("no case matches; --list prints them all", file=sys.stderr)
+        return 2
+    if args.list:
+        print(*(case.name for case in cases), sep="\n")
+        return 0
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the worker is closed.
+    settings = Settings(args.device, shape, args.sparse_order, args.stages, args.kernels)
+    with closing(Worker(settings, SERVE_TIMEOUT_S)) as worker, open(args.json, "w") as records:
+        bytes_per_s = worker.measure("opening the device", attrgetter("bytes_per_s"))
+        if not bytes_per_s:
+            print(*worker.failures, file=sys.stderr)
+            return 1
+        print(
+            f"{worker.card}, copying {bytes_per_s / 1e9:.0f} GB/s; PyTorch {torch.__version__}; random data"
+        )
+        print(
+            ROW.format("case", "ours", "peer", "floor", "unit", "speed-up", "of floor", "peer's name"),
+            flush=True,
+        )
+        for case in cases:
+            worker.timeout_s = args.timeout or (
+                SERVE_TIMEOUT_S if case.name.startswith("serve/") else TIMEOUT_S
+            )
+            print(json.dumps(run(case, worker, not args.no_peers)), file=records, flush=True)
+    return 1 if worker.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,145 @@
+"""The serve/ cases: the real daemon with random weights, over HTTP."""
+
+import json
+import math
+import random
+import selectors
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from tests.bench import abi, attention, gemm
+from tests.bench.daemon import Daemon, launch
+from tests.bench.harness import Figures, Harness, WrongResultError
+from tests.bench.shape import Shape
+
+SPARE_TOKENS = 2048  # Room for the output.
+N_TIMED_STEPS = 256
+RANDOM_BLOCK_VALUES = 2**24
+
+Arrivals = list[float]  # When each of a stream's tokens came, in seconds since the requests began.
+
+
+def write_weights(path: Path, shape: Shape) -> None:
+    """One block of random bf16 values, over and over."""
+    header, end = {}, 0
+    for name, size in shape.tensors().items():
+        start, end = end, end + 2 * math.prod(size)
+        header[name] = {"dtype": "BF16", "shape": size, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    block = bytearray(min(2 * RANDOM_BLOCK_VALUES, end))
+    torch.frombuffer(block, dtype=torch.bfloat16).normal_(std=0.02)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for start in range(0, end, len(block)):
+            file.write(memoryview(block)[: end - start])
+
+
+@contextmanager
+def serving(harness: Harness, length: int, from_files: bool = False) -> Iterator[Daemon]:
+    harness.release_memory()
+    with tempfile.TemporaryDirectory(prefix="skimd-bench-") as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(harness.shape.config(length + SPARE_TOKENS)))
+        flags = ["--device", harness.device, "--quantization", "fp8"]
+        flags += ["--sparse-order", harness.settings.sparse_order]
+        if from_files:
+            write_weights(folder / "model.safetensors", harness.shape)
+        else:
+            flags += ["--load-format", "dummy"]
+        with launch(name, flags) as daemon:
+            yield daemon
+
+
+def request(shape: Shape, length: int, n_tokens: int) -> bytes:
+    """HTTP/1.0, so that the reply comes unchunked and ends with the connection."""
+    prompt = random.choices(range(shape.vocabulary), k=length)
+    fields = {"prompt": prompt, "max_tokens": n_tokens, "ignore_eos": True, "logprobs": 0, "stream": True}
+    body = json.dumps(fields).encode()
+    return b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+
+def parse(pieces: list[tuple[float, bytes]], n_tokens: int) -> Arrivals:
+    arrivals: Arrivals = []
+    rest = b""
+    for when, piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
+            if "error" in event:
+                raise WrongResultError(event["error"]["message"])
+            logprobs = (event["choices"][0]["logprobs"] or {}).get("token_logprobs", [])
+            if not all(map(math.isfinite, logprobs)):
+                raise WrongResultError(f"logprobs are not finite: {logprobs}")
+            arrivals += [when] * len(logprobs)
+    if len(arrivals) != n_tokens:
+        tail = b"".join(piece for _, piece in pieces)[-300:]
+        raise WrongResultError(f"{len(arrivals)} of {n_tokens} tokens came; the reply ends in {tail!r}")
+    return arrivals
+
+
+def generate(daemon: Daemon, shape: Shape, n_clients: int, length: int, n_tokens: int) -> list[Arrivals]:
+    """Streams distinct prompts at once. Replies are parsed afterwards, lest Python be what is measured."""
+    requests = [request(shape, length, n_tokens) for _ in range(n_clients)]
+    replies: list[list[tuple[float, bytes]]] = [[] for _ in requests]
+    with ExitStack() as stack, selectors.DefaultSelector() as selector:
+        start = time.perf_counter()
+        for text, reply in zip(requests, replies, strict=True):
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", daemon.port)))
+            client.sendall(text)
+            selector.register(client, selectors.EVENT_READ, (client, reply))
+        while selector.get_map():
+            for key, _ in selector.select():
+                client, reply = key.data
+                if piece := client.recv(2**16):
+                    reply.append((time.perf_counter() - start, piece))
+                else:
+                    selector.unregister(client)
+    return [parse(reply, n_tokens) for reply in replies]
+
+
+def decode(n_seqs: int, length: int, harness: Harness) -> Figures:
+    """Timed from the end of the last prefill until the first sequence is done."""
+    shape = harness.shape
+    floor_s = shape.step_read_bytes(n_seqs, length) / harness.bytes_per_s
+    head_start = (n_seqs - 1) * math.ceil(length / shape.chunk_rows)  # Steps while the others prefill.
+    with serving(harness, length) as daemon:
+        streams = generate(daemon, shape, n_seqs, length, head_start + N_TIMED_STEPS)
+    start, end = max(arrivals[0] for arrivals in streams), min(arrivals[-1] for arrivals in streams)
+    n_tokens = sum(start < when <= end for arrivals in streams for when in arrivals)
+    if not n_tokens:
+        raise WrongResultError("the sequences were never seen to decode together")
+    return Figures((end - start) * n_seqs / n_tokens, floor_s, [f"prefill took {start:.2f} s"])
+
+
+def first_token(length: int, harness: Harness) -> Figures:
+    with serving(harness, length) as daemon:
+        return Figures(generate(daemon, harness.shape, 1, length, 1)[0][0])
+
+
+def first_token_peer(length: int, harness: Harness) -> float:
+    shape = harness.shape
+    chunk_s = sum(gemm.cublas(False, shape.chunk_rows, k, n, harness) for k, n in shape.gemms)
+    attention_s = attention.cudnn(attention.Problem(False, abi.ROWS_PREFILL, 1, length), harness)
+    return shape.n_layers * (attention_s + chunk_s * length / shape.chunk_rows)
+
+
+def throughput(n_clients: int, length: int, harness: Harness) -> Figures:
+    with serving(harness, length) as daemon:
+        streams = generate(daemon, harness.shape, n_clients, length, length)
+    prefill_s = max(arrivals[0] for arrivals in streams)
+    total_s = max(arrivals[-1] for arrivals in streams)
+    return Figures(
+        n_clients * length / total_s, notes=[f"{total_s:.2f} s, {prefill_s:.2f} s of it with prefill"]
+    )
+
+
+def start(length: int, harness: Harness) -> Figures:
+    with serving(harness, length, from_files=True) as daemon:
+        generate(daemon, harness.shape, 1, abi.PAGE_TOKENS, 2)
+        return Figures(daemon.start_s)

@@ -1,0 +1,93 @@
+"""The benchmarks' own code, on the CPU at tiny shapes."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.bench.attention import check_choice
+from tests.bench.harness import WrongResultError, check_close
+from tests.bench.shape import Shape
+from tests.paths import ROOT
+
+pytestmark = pytest.mark.unsanitized
+
+FAILING_JOBS = """
+import os, signal
+from tests.bench.harness import Settings
+from tests.bench.main import Worker
+from tests.bench.shape import TINY
+
+def dies(harness): os.kill(os.getpid(), signal.SIGKILL)
+def hangs(harness): signal.pause()
+def raises(harness): 1 / 0
+def works(harness): return 7
+
+worker = Worker(Settings("cpu", TINY, "auto", False, False), 60)
+results = []
+for job in [dies, works, hangs, works, raises, works]:
+    worker.timeout_s = 0.1 if job is hangs else 60
+    results.append(worker.measure(job.__name__, job))
+worker.close()
+print(results, *worker.failures, sep="\\n")
+"""
+
+
+def bench(*arguments):
+    command = [ROOT / "tests/bench/run", *arguments]
+    env = os.environ | {"SKIMD_PYTHON": sys.executable}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_every_case_runs(tmp_path):
+    table = bench("--device", "cpu", "--stages", "--kernels", "--json", tmp_path / "figures")
+    records = [json.loads(line) for line in (tmp_path / "figures").read_text().splitlines()]
+    assert {record["case"].split("/")[0] for record in records} == {"gemm", "dense", "infllm", "serve"}
+    for record in records:
+        assert record.keys() == {"case", "card", "ours", "peer", "peer_name", "floor", "unit"}
+        assert record["ours"] > 0
+        assert record["peer"] or record["case"].startswith("serve/")
+    assert "top_blocks" in table
+
+
+def test_options_choose_cases_group_and_order():
+    table = bench("infllm/decode", "--device", "cpu", "--no-peers", "--group", "3", "--sparse-order", "fsa")
+    assert [row.split()[0] for row in table.splitlines()[2:]] == ["infllm/decode/3x1024/g3/fsa"]
+    assert "on the CPU" not in table
+
+
+def test_a_failure_hides_no_other_case():
+    command = [sys.executable, "-c", FAILING_JOBS]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=600).splitlines()
+    assert lines[:3] == [
+        "[None, 7, None, 7, None, 7]",
+        "dies: the process died with status -9",
+        "hangs: no result within 0.1 s",
+    ]
+    assert lines[3].startswith("raises: ZeroDivisionError")
+
+
+@pytest.mark.parametrize("wrong", [1.1, math.nan])
+def test_one_wrong_row_fails_the_check(wrong):
+    got = torch.ones(1000, 4)
+    got[500, 0] = wrong
+    with pytest.raises(WrongResultError):
+        check_close("it", got, torch.ones(1000, 4), 0.01)
+
+
+@pytest.mark.parametrize("chosen", [[0, 1], [3, 1], [1, 1], [-1, 1], [1, 4]])
+def test_a_wrong_choice_of_blocks_fails_the_check(chosen):
+    scores = torch.tensor([[1.0, 3.0, 2.0, 1.99]])
+    assert check_choice("it", torch.tensor([[1, 3]]), scores).tolist() == [[False, True, False, True]]
+    with pytest.raises(WrongResultError):
+        check_choice("it", torch.tensor([chosen]), scores)
+
+
+def test_the_shape_has_the_published_number_of_parameters():
+    assert sum(map(math.prod, Shape().tensors().values())) == 8_185_253_888
