@@ -182,6 +182,15 @@ static constexpr device_ops CUDA_OPS = [] {
     ops.graph_end = cuda_graph_end;
     ops.graph_launch = cuda_graph_launch;
     ops.graph_free = cuda_graph_free;
+    ops.pack = cuda_pack;
+    ops.fill_random = cuda_fill_random;
+    ops.embed = cuda_embed;
+    ops.norm = cuda_norm;
+    ops.quantize = cuda_quantize;
+    ops.prepare = cuda_prepare;
+    ops.top_blocks = cuda_top_blocks;
+    ops.max_pooling_1d_varlen = cuda_max_pooling_1d_varlen;
+    ops.sample = cuda_sample;
     return ops;
 }();
 

@@ -1,6 +1,6 @@
 # The emulator builds this list too.
 cuda_sources = [
-  'device.cu',
+  'device.cu', 'max_pooling.cu', 'norm.cu', 'prepare.cu', 'sample.cu', 'top_blocks.cu', 'weights.cu',
 ]
 
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))

@@ -60,6 +60,19 @@ __device__ __forceinline__ uint4 pack_bf16(const float (&x)[8])
                       pack_bf16(x[6], x[7]));
 }
 
+__device__ __forceinline__ void load_floats(float (&x)[8], const float *source)
+{
+    const float4 a = reinterpret_cast<const float4 *>(source)[0],
+                 b = reinterpret_cast<const float4 *>(source)[1];
+    x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+}
+
+__device__ __forceinline__ void store_floats(float *destination, const float (&x)[8])
+{
+    reinterpret_cast<float4 *>(destination)[0] = make_float4(x[0], x[1], x[2], x[3]);
+    reinterpret_cast<float4 *>(destination)[1] = make_float4(x[4], x[5], x[6], x[7]);
+}
+
 /* The scaling of one FP8 group, from its largest magnitude. */
 struct fp8_group {
     float scale, inverse;
