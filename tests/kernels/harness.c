@@ -219,8 +219,15 @@ static int end_case(void **state __attribute__((unused)))
 
 static size_t select_cases(struct CMUnitTest *selected, const char *pattern, enum case_size max_size)
 {
+    add_stream_cases();
+    add_weight_cases();
+    add_row_cases();
     add_gemm_cases();
     add_attention_cases();
+    add_block_cases();
+    add_invariance_cases();
+    add_vector_cases();
+    add_sample_cases();
 
     char glob[256];
     snprintf(glob, sizeof glob, "*%s*", pattern ? pattern : "");

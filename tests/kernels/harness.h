@@ -16,7 +16,14 @@ int harness_run(struct device *tested, const char *pattern, enum case_size max_s
 
 /* Each file of tests has one of these, which calls add_case(). */
 void add_attention_cases(void);
+void add_block_cases(void);
 void add_gemm_cases(void);
+void add_invariance_cases(void);
+void add_row_cases(void);
+void add_sample_cases(void);
+void add_stream_cases(void);
+void add_vector_cases(void);
+void add_weight_cases(void);
 
 void add_case(void (*run)(const void *argument), const void *argument, enum case_size size,
               const char *name_format, ...) __attribute__((format(printf, 4, 5)));

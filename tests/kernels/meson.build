@@ -1,8 +1,12 @@
 kernel_tests_deps = [cpu_kernels_dep, cmocka, jansson]
 kernel_tests = static_library('kernel_tests',
-  'harness.c', 'operands.c', 'reference.c', 'scene.c', 'test_attention.c', 'test_gemm.c',
+  'harness.c', 'operands.c', 'reference.c', 'scene.c', 'test_attention.c', 'test_blocks.c', 'test_gemm.c',
+  'test_invariance.c', 'test_rows.c', 'test_sample.c', 'test_stream.c', 'test_vectors.c', 'test_weights.c',
   dependencies: kernel_tests_deps,
 )
+
+test_host = executable('test_host', 'test_host.c', link_with: kernel_tests, dependencies: kernel_tests_deps)
+test('host', test_host, suite: 'kernels', timeout: 120)
 
 test_kernels = executable('test_kernels', 'main.c',
   link_with: kernel_tests,
@@ -13,7 +17,7 @@ test('cpu', test_kernels, args: ['cpu'], suite: 'kernels', timeout: 600)
 test('cpu-portable', test_kernels, args: ['cpu-portable', '--small'], suite: 'kernels', timeout: 600)
 test('cuda', test_kernels, args: ['cuda'], suite: ['kernels', 'gpu'], timeout: 600, is_parallel: false)
 
-if is_variable('emulated_cuda_dep')
+if emulated_cuda_dep.found()
   test_kernels_emulated = executable('test_kernels_emulated', 'main.c',
     c_args: '-DALWAYS_SMALL',
     link_with: kernel_tests,

@@ -1,6 +1,7 @@
 #include "tests/kernels/reference.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "kernels/numeric.h"
 
@@ -162,4 +163,80 @@ void reference_attend(struct expected *out, const float *q, const struct head_hi
     for (int32_t d = 0; d < head->head_dim; d++)
         out[d] = (struct expected){sums[d] / total,
                                    (0x1p-6 * sqrt(squares[d]) + 0x1p-8 * fabs(sums[d])) / total + 1e-6};
+}
+
+double reference_max_pool(const struct max_pooling_params *p, const uint16_t *score, int32_t n_windows,
+                          int32_t position, int32_t block)
+{
+    const int32_t own_block = position / p->block_size, ratio = p->block_size / p->kernel_stride;
+    if (block < p->init_blocks || (own_block - p->local_blocks <= block && block <= own_block))
+        return INFINITY;
+    double best = -INFINITY;
+    for (int32_t j = ratio * block - 1; j < ratio * block + ratio; j++)
+        if (j >= 0 && j < n_windows && j < p->max_k)
+            best = fmax(best, decode(p->type, score, j));
+    return best;
+}
+
+static int compare_ranked(const void *first, const void *second)
+{
+    const struct ranked_token *a = first, *b = second;
+    return a->logit > b->logit ? -1 : a->logit < b->logit ? 1 : a->token - b->token;
+}
+
+void reference_rank(struct ranked_token *ranked, const float *logits, const uint32_t *counts,
+                    int32_t n_tokens, const struct sample_row *rule)
+{
+    for (int32_t token = 0; token < n_tokens; token++) {
+        double logit = logits[token];
+        if (counts && counts[token])
+            logit = logit > 0 ? logit / rule->repetition_penalty : logit * rule->repetition_penalty;
+        if (counts && counts[token] & ~TOKEN_IN_PROMPT)
+            logit -=
+                (double)rule->frequency_penalty * (counts[token] & ~TOKEN_IN_PROMPT) + rule->presence_penalty;
+        ranked[token] = (struct ranked_token){logit, token};
+    }
+    qsort(ranked, n_tokens, sizeof *ranked, compare_ranked);
+}
+
+static int32_t with_ties(const struct ranked_token *ranked, int32_t n_tokens, int32_t n)
+{
+    while (n < n_tokens && ranked[n].logit == ranked[n - 1].logit)
+        n++;
+    return n;
+}
+
+static double odds(const struct ranked_token *ranked, int32_t i, const struct sample_row *rule)
+{
+    return exp((ranked[i].logit - ranked[0].logit) / rule->temperature);
+}
+
+int32_t reference_survivors(const struct ranked_token *ranked, int32_t n_tokens,
+                            const struct sample_row *rule, double margin)
+{
+    if (rule->temperature < MIN_TEMPERATURE)
+        return 1;
+    int32_t n = rule->top_k > 0 ? with_ties(ranked, n_tokens, MIN(rule->top_k, n_tokens)) : n_tokens;
+    if (rule->top_p < 1) {
+        double total = 0, mass = odds(ranked, 0, rule);
+        for (int32_t i = 0; i < n; i++)
+            total += odds(ranked, i, rule);
+        int32_t n_needed = 1;
+        while (n_needed < n && mass < rule->top_p * (1 + margin) * total)
+            mass += odds(ranked, n_needed++, rule);
+        n = with_ties(ranked, n, n_needed);
+    }
+    while (n > 1 && odds(ranked, n - 1, rule) < fmin(rule->min_p * (1 - margin), 1))
+        n--;
+    return n;
+}
+
+double reference_log_sum_exp(const float *logits, int32_t n_tokens)
+{
+    double max = -INFINITY, sum = 0;
+    for (int32_t i = 0; i < n_tokens; i++)
+        max = fmax(max, logits[i]);
+    for (int32_t i = 0; i < n_tokens; i++)
+        sum += exp(logits[i] - max);
+    return max + log(sum);
 }

@@ -52,3 +52,22 @@ void reference_top_blocks(int32_t *chosen, const uint16_t *scores, const struct 
 /* One query's attention. `chosen` is NULL for a dense row. */
 void reference_attend(struct expected *out, const float *q, const struct head_history *head, int32_t position,
                       const struct sparsity *sparsity, const int32_t *chosen);
+
+/* out[block] of max_pooling_params, for one query's scores. */
+double reference_max_pool(const struct max_pooling_params *p, const uint16_t *score, int32_t n_windows,
+                          int32_t position, int32_t block);
+
+struct ranked_token {
+    double logit;
+    int32_t token;
+};
+
+/* Sorts the tokens by penalised logit: best first, and the lowest id among equals. `counts` may be NULL. */
+void reference_rank(struct ranked_token *ranked, const float *logits, const uint32_t *counts,
+                    int32_t n_tokens, const struct sample_row *rule);
+
+/* How many of the ranked tokens pass every cut, with top-p and min-p loosened by the fraction `margin`. */
+int32_t reference_survivors(const struct ranked_token *ranked, int32_t n_tokens,
+                            const struct sample_row *rule, double margin);
+
+double reference_log_sum_exp(const float *logits, int32_t n_tokens);

@@ -1,0 +1,71 @@
+/* Memory, events and graphs. */
+#include <string.h>
+
+#include "tests/kernels/harness.h"
+
+static void test_memory(const void *argument __attribute__((unused)))
+{
+    size_t free_bytes, total_bytes;
+    device->ops->memory_info(device, &free_bytes, &total_bytes);
+    CHECK(free_bytes > 0 && free_bytes <= total_bytes, "%zu of %zu bytes are free", free_bytes, total_bytes);
+    device->ops->free(device, NULL);
+    device->ops->free_host(device, NULL);
+
+    enum { SIZE = 1000, FIRST = 3, N_ZEROS = 777 };
+    uint8_t *memory = device_new("bytes", SIZE);
+    CHECK((uintptr_t)memory % 256 == 0, "memory at %p is not aligned", (void *)memory);
+    device->ops->zero(device, memory + FIRST, N_ZEROS);
+    const uint8_t *got = from_device(memory, SIZE);
+    for (int i = 0; i < SIZE; i++)
+        CHECK(got[i] == (i >= FIRST && i < FIRST + N_ZEROS ? 0 : POISON), "byte %d is %#x", i, got[i]);
+}
+
+static void test_event(const void *argument __attribute__((unused)))
+{
+    static const char text[] = "there and back";
+    void *memory = device_new("text", sizeof text);
+    char *pinned = device->ops->alloc_host(device, 2 * sizeof text);
+    struct device_event *event = device->ops->event_new(device);
+    CHECK(pinned && event, "no memory for an event");
+    memcpy(pinned, text, sizeof text);
+    memset(pinned + sizeof text, 0, sizeof text);
+    device->ops->upload(device, memory, pinned, sizeof text);
+    device->ops->download(device, pinned + sizeof text, memory, sizeof text);
+    device->ops->event_record(device, event);
+    struct error err = {0};
+    const bool arrived = device->ops->event_wait(device, event, &err) == 0 &&
+                         memcmp(pinned + sizeof text, text, sizeof text) == 0;
+    device->ops->event_free(device, event);
+    device->ops->free_host(device, pinned);
+    CHECK(arrived, "the copies had not ended with the event. %s", err.message);
+}
+
+static void test_graph(const void *argument __attribute__((unused)))
+{
+    if (!device->ops->graph_begin)
+        skip_case("the device has no graphs");
+    enum { SIZE = 512 };
+    const struct fill_random_params params = {device_new("dst", SIZE), SIZE / sizeof(uint16_t), 7, 1};
+    device->ops->fill_random(device, &params);
+    const void *wanted = from_device(params.dst, SIZE);
+    device->ops->zero(device, params.dst, SIZE);
+
+    struct device_graph *graph;
+    struct error err;
+    device->ops->graph_begin(device);
+    device->ops->fill_random(device, &params);
+    CHECK(device->ops->graph_end(device, &graph, &err) == 0, "%s", err.message);
+    const void *recorded = from_device(params.dst, SIZE);
+    device->ops->graph_launch(device, graph);
+    const void *launched = from_device(params.dst, SIZE);
+    device->ops->graph_free(device, graph);
+    CHECK(memcmp(recorded, host_new(SIZE), SIZE) == 0, "an operation ran while it was recorded");
+    CHECK(memcmp(launched, wanted, SIZE) == 0, "the graph gave another result than its operation");
+}
+
+void add_stream_cases(void)
+{
+    add_case(test_memory, NULL, SMALL, "stream/memory");
+    add_case(test_event, NULL, SMALL, "stream/event");
+    add_case(test_graph, NULL, SMALL, "stream/graph");
+}

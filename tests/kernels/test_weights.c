@@ -1,0 +1,147 @@
+/* pack, embed and fill_random. The order of packed weights is private, so they are read back through embed(),
+ * or in FP8 through a GEMM with the identity. */
+#include "kernels/draw.h"
+#include "tests/kernels/operands.h"
+
+struct pack_case {
+    enum dtype src_type, dst_type;
+    bool with_row_scales, without_scales;
+};
+
+enum { K = 200, N_FIRST = 256, N_SECOND = 150, N = 3 * SCALE_GROUP + N_SECOND - SCALE_GROUP };
+
+/* [N][K] */
+static float *read_back(const struct weights *w)
+{
+    if (w->type != DTYPE_FP8) {
+        int32_t tokens[N];
+        for (int32_t i = 0; i < N; i++)
+            tokens[i] = i;
+        const struct embed_params params = {device_new("residual", sizeof(float[N][K])),
+                                            *w,
+                                            to_device("tokens", tokens, sizeof tokens),
+                                            NULL,
+                                            N,
+                                            1};
+        device->ops->embed(device, &params);
+        return from_device(params.residual, sizeof(float[N][K]));
+    }
+    float *identity = HOST_ARRAY(float, K *K), *values = HOST_ARRAY(float, N *K);
+    for (int32_t i = 0; i < K; i++)
+        identity[i * K + i] = 1;
+    const struct gemm_params params = {.out = activations_new("out", DTYPE_F32, K, N),
+                                       .in = activations_upload("in", DTYPE_FP8, identity, K, K),
+                                       .w = *w,
+                                       .n_rows = K};
+    device->ops->gemm(device, &params);
+    const float *transposed = activations_download("out", &params.out, K, N);
+    for (int32_t i = 0; i < N * K; i++)
+        values[i] = transposed[i % K * N + i / K];
+    return values;
+}
+
+static float block_amax(const struct matrix *src, int32_t row, int32_t column)
+{
+    const int32_t top = row / SCALE_GROUP * SCALE_GROUP, left = column / SCALE_GROUP * SCALE_GROUP;
+    float amax = FP8_MIN_AMAX;
+    for (int32_t r = top; r < MIN(top + SCALE_GROUP, src->n); r++)
+        for (int32_t c = left; c < MIN(left + SCALE_GROUP, src->k); c++)
+            amax = fmaxf(amax, fabsf((float)matrix_at(src, r, c)));
+    return amax;
+}
+
+/* Two matrices go into alternate block rows, as gate and up do. The second ends in a partial block. */
+static void test_pack(const void *argument)
+{
+    const struct pack_case *c = argument;
+    const bool quantises = c->dst_type == DTYPE_FP8 && c->src_type != DTYPE_FP8;
+    struct matrix sources[] = {random_matrix(c->src_type, N_FIRST, K, false),
+                               random_matrix(c->src_type, N_SECOND, K, c->with_row_scales)};
+    if (c->without_scales)
+        sources[1].scales = NULL;
+    const struct weights w = weights_new(c->dst_type, N, K, c->with_row_scales && c->dst_type == DTYPE_FP8);
+    weights_pack(&w, &sources[1], 1, 2);
+    weights_pack(&w, &sources[0], 0, 2);
+
+    const float *got = read_back(&w);
+    float amax[CEIL_DIV(K, SCALE_GROUP)] = {0};
+    for (int32_t row = 0; row < N; row++) {
+        const struct matrix *src = &sources[row / SCALE_GROUP % 2];
+        const int32_t src_row = row / (2 * SCALE_GROUP) * SCALE_GROUP + row % SCALE_GROUP;
+        struct expected wanted[K];
+        for (int32_t i = 0; i < K; i++) {
+            if (row % SCALE_GROUP == 0 && i % SCALE_GROUP == 0)
+                amax[i / SCALE_GROUP] = block_amax(src, src_row, i);
+            const float a = amax[i / SCALE_GROUP];
+            double value = matrix_at(src, src_row, i);
+            if (quantises)
+                value = fp8_to_float(fp8_from_float((float)value * (FP8_MAX / a))) * (a / FP8_MAX);
+            wanted[i] = (struct expected){value, 1e-6 * fabs(value)};
+        }
+        expect_row("weights", row, c->dst_type == DTYPE_FP8 ? DTYPE_F32 : c->dst_type, got + row * K, wanted,
+                   K);
+    }
+}
+
+static const struct pack_case pack_cases[] = {
+    {DTYPE_BF16, DTYPE_BF16, false, false}, {DTYPE_F16, DTYPE_BF16, false, false},
+    {DTYPE_F32, DTYPE_BF16, false, false},  {DTYPE_FP8, DTYPE_BF16, true, false},
+    {DTYPE_BF16, DTYPE_FP8, false, false},  {DTYPE_F16, DTYPE_FP8, false, false},
+    {DTYPE_F32, DTYPE_FP8, false, false},   {DTYPE_FP8, DTYPE_FP8, false, false},
+    {DTYPE_FP8, DTYPE_FP8, true, true},     {DTYPE_F16, DTYPE_F16, false, false},
+    {DTYPE_F32, DTYPE_F32, false, false},
+};
+
+static void test_embed(const void *argument)
+{
+    enum { N_TOKENS = 300, WIDTH = 576 };
+    static const int32_t tokens[] = {0, N_TOKENS - 1, -1, 128, -3, 127, 0}, last_tokens[] = {77, -1, 256};
+    const struct matrix table = random_matrix(*(const enum dtype *)argument, N_TOKENS, WIDTH, false);
+    const size_t size_bytes = ARRAY_LEN(tokens) * WIDTH * sizeof(float);
+    const struct embed_params params = {
+        .residual = device_new("residual", size_bytes),
+        .table = weights_upload(&table),
+        .tokens = to_device("tokens", tokens, sizeof tokens),
+        .last_tokens = to_device("last_tokens", last_tokens, sizeof last_tokens),
+        .n_rows = ARRAY_LEN(tokens),
+        .scale = 12,
+    };
+    device->ops->embed(device, &params);
+    const float *got = from_device(params.residual, size_bytes);
+    for (int32_t row = 0; row < params.n_rows; row++) {
+        float wanted[WIDTH];
+        for (int32_t i = 0; i < WIDTH; i++)
+            wanted[i] = params.scale *
+                        matrix_at(&table, tokens[row] < 0 ? last_tokens[-1 - tokens[row]] : tokens[row], i);
+        expect_same_row("residual", row, got + row * WIDTH, wanted, WIDTH);
+    }
+}
+
+static void test_fill_random(const void *argument __attribute__((unused)))
+{
+    enum { N_VALUES = 70001 };
+    const struct fill_random_params params = {device_new("dst", N_VALUES * sizeof(uint16_t)), N_VALUES,
+                                              random_bits(), 0.02f};
+    device->ops->fill_random(device, &params);
+    const uint16_t *got = from_device(params.dst, N_VALUES * sizeof *got);
+    double sum = 0, squares = 0;
+    for (int32_t i = 0; i < N_VALUES; i++) {
+        const uint16_t wanted = draw_weight(params.seed, i, params.deviation);
+        CHECK(got[i] == wanted, "dst[%d] is %g, wanted %g", i, bf16_to_float(got[i]), bf16_to_float(wanted));
+        sum += bf16_to_float(got[i]) / params.deviation;
+        squares += pow(bf16_to_float(got[i]) / params.deviation, 2);
+    }
+    CHECK(fabs(sum / N_VALUES) < 0.02 && fabs(squares / N_VALUES - 1) < 0.03,
+          "in deviations, the mean is %g and the variance %g", sum / N_VALUES, squares / N_VALUES);
+}
+
+void add_weight_cases(void)
+{
+    for (const struct pack_case *c = pack_cases; c < pack_cases + ARRAY_LEN(pack_cases); c++)
+        add_case(test_pack, c, SMALL, "pack/%s-to-%s%s", dtype_name(c->src_type), dtype_name(c->dst_type),
+                 c->with_row_scales ? "-rowscales" : "");
+    static const enum dtype table_types[] = {DTYPE_BF16, DTYPE_F16, DTYPE_F32};
+    for (size_t i = 0; i < ARRAY_LEN(table_types); i++)
+        add_case(test_embed, &table_types[i], SMALL, "embed/%s", dtype_name(table_types[i]));
+    add_case(test_fill_random, NULL, SMALL, "fill_random");
+}
