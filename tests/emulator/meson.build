@@ -26,21 +26,23 @@ if get_option('emulator') and host_machine.cpu_family() == 'x86_64' and add_lang
     dependencies: [base_dep, threads],
   )
 
-  foreach name : ['primitives']
-    source = configure_file(
-      input: 'as_cpp.in',
-      output: 'test_@0@_cu.cpp'.format(name),
-      configuration: {'source': 'tests/emulator/test_@0@.cu'.format(name)},
-    )
+  primitives = configure_file(
+    input: 'as_cpp.in',
+    output: 'test_primitives_cu.cpp',
+    configuration: {'source': 'tests/emulator/test_primitives.cu'},
+  )
+  foreach name, source : {'primitives': primitives, 'runtime': 'test_runtime.c', 'faults': 'test_faults.cpp'}
     program = executable('test_' + name, source, dependencies: [emulator_dep, emulated_cuda_dep, cmocka])
     test(name, program, suite: 'emulator')
   endforeach
 endif
 
 if nvcc.found()
-  program = executable('test_primitives_gpu', compile_cuda.process('test_primitives.cu'),
-    dependencies: [cuda_kernels_dep, cmocka],
-    link_language: 'c',
-  )
-  test('primitives_gpu', program, suite: 'gpu')
+  foreach name, source : {'primitives': compile_cuda.process('test_primitives.cu'), 'runtime': 'test_runtime.c'}
+    program = executable('test_@0@_gpu'.format(name), source,
+      dependencies: [cuda_kernels_dep, cmocka],
+      link_language: 'c',
+    )
+    test(name + '-gpu', program, suite: 'gpu', is_parallel: false)
+  endforeach
 endif
