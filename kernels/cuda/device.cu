@@ -191,6 +191,11 @@ static constexpr device_ops CUDA_OPS = [] {
     ops.top_blocks = cuda_top_blocks;
     ops.max_pooling_1d_varlen = cuda_max_pooling_1d_varlen;
     ops.sample = cuda_sample;
+    ops.score_blocks_workspace_bytes = cuda_score_blocks_workspace_bytes;
+    ops.attend_workspace_bytes = cuda_attend_workspace_bytes;
+    ops.gemm = cuda_gemm;
+    ops.score_blocks = cuda_score_blocks;
+    ops.attend = cuda_attend;
     return ops;
 }();
 

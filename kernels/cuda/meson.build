@@ -1,6 +1,22 @@
 # The emulator builds this list too.
 cuda_sources = [
-  'device.cu', 'max_pooling.cu', 'norm.cu', 'prepare.cu', 'sample.cu', 'top_blocks.cu', 'weights.cu',
+  'attention/attention.cu',
+  'attention/chosen_by_block.cu',
+  'attention/chosen_by_query.cu',
+  'attention/decode.cu',
+  'attention/prefill.cu',
+  'attention/score_decode.cu',
+  'attention/score_prefill.cu',
+  'device.cu',
+  'gemm/data_parallel.cu',
+  'gemm/gemm.cu',
+  'gemm/split_k.cu',
+  'max_pooling.cu',
+  'norm.cu',
+  'prepare.cu',
+  'sample.cu',
+  'top_blocks.cu',
+  'weights.cu',
 ]
 
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -9,7 +25,7 @@ if nvcc.found()
   # meson's own CUDA support would link every program with nvcc, and turn optimisation off in debug builds.
   nvcc_args = [
     '-std=c++17', '-O2', '-lineinfo', '-gencode=arch=compute_90a,code=sm_90a',
-    '-Xcompiler=-fPIC,-fno-strict-aliasing,-Wall,-Wextra', '-Xptxas=-warn-spills',
+    '-Xcompiler=-fPIC,-fno-strict-aliasing,-Wall,-Wextra',
     '-I' + meson.project_source_root(),
   ]
   if get_option('werror')

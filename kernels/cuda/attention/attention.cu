@@ -1,0 +1,95 @@
+/* The checked entry points of attention, and which kernels each call takes. */
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/tune.cuh"
+
+namespace
+{
+
+struct prefill_workspace {
+    partials chosen = {};
+    activations unquantised = {}; /* An FP8 group spans two heads of 64, which no one block computes. */
+    void *rest;
+    size_t size_bytes;
+
+    prefill_workspace(void *workspace, int n_rows, int n_heads, int head_dim, bool sparse)
+    {
+        workspace_cutter cutter(workspace);
+        if (sparse)
+            chosen = partials::take(cutter, size_t(n_rows) * n_heads, head_dim);
+        if (head_dim < SCALE_GROUP) {
+            const int stride = ROUND_UP(n_heads * head_dim, SCALE_GROUP);
+            unquantised = {cutter.take<uint16_t>(size_t(n_rows) * stride), nullptr, DTYPE_BF16, stride, 0};
+        }
+        rest = cutter.take<uint8_t>(0);
+        size_bytes = cutter.size_bytes;
+    }
+};
+
+/* The position from which a prefill row takes FSA's order. */
+int first_by_block(sparse_order order, int group)
+{
+    if (order != SPARSE_ORDER_AUTO)
+        return order == SPARSE_ORDER_FSA ? 0 : INT32_MAX;
+    return group <= 8 ? 0 : tune("FSA_FROM", 65536);
+}
+
+void check_heads(const kv_cache &cache, int n_heads)
+{
+    assert(cache.head_dim == 64 || cache.head_dim == 128);
+    assert(n_heads % cache.n_kv_heads == 0 && n_heads / cache.n_kv_heads <= MAX_GQA_GROUP);
+}
+
+} // namespace
+
+size_t cuda_attend_workspace_bytes(const attention_limits *limits)
+{
+    const bool sparse = limits->n_chosen > 0;
+    size_t prefill_bytes =
+        prefill_workspace(nullptr, limits->max_prefill_rows, limits->n_heads, limits->head_dim, sparse)
+            .size_bytes;
+    if (sparse && first_by_block(limits->order, limits->n_heads / limits->n_kv_heads) < limits->max_len)
+        prefill_bytes += attend_chosen_by_block_workspace_bytes(*limits);
+    return MAX(prefill_bytes, attend_decode_workspace_bytes(*limits));
+}
+
+void cuda_attend(device *base, const attend_params *params)
+{
+    cuda_device &device = cuda_device::of(base);
+    attend_params p = *params;
+    check_heads(p.cache, p.n_heads);
+    if (!p.chosen)
+        p.sparsity = {0, 0, 0, INT32_MAX};
+    if (p.batch.kind == ROWS_DECODE)
+        return attend_decode(device, p);
+
+    const prefill_workspace workspace(p.workspace, p.batch.n_rows, p.n_heads, p.cache.head_dim, p.chosen);
+    const int first_sparse = p.sparsity.first_sparse;
+    const int boundary = MAX(first_sparse, first_by_block(p.order, p.n_heads / p.cache.n_kv_heads));
+    if (first_sparse < MIN(boundary, p.batch.max_len))
+        attend_chosen_by_query(device, p, workspace.chosen, first_sparse, boundary);
+    if (boundary < p.batch.max_len)
+        attend_chosen_by_block(device, p, workspace.chosen, boundary, workspace.rest);
+
+    if (p.out.type != DTYPE_FP8 || p.cache.head_dim == SCALE_GROUP)
+        return attend_prefill(device, p, workspace.chosen);
+    const quantize_params quantize = {p.out, workspace.unquantised, p.batch.n_rows,
+                                      p.n_heads * p.cache.head_dim};
+    p.out = workspace.unquantised;
+    attend_prefill(device, p, workspace.chosen);
+    cuda_quantize(base, &quantize);
+}
+
+size_t cuda_score_blocks_workspace_bytes(const attention_limits *limits)
+{
+    return score_decode_workspace_bytes(*limits);
+}
+
+void cuda_score_blocks(device *base, const score_blocks_params *params)
+{
+    check_heads(params->cache, params->n_heads);
+    assert(params->cache.pooled && params->sparsity.local_blocks > 0);
+    if (params->batch.kind == ROWS_DECODE)
+        score_decode(cuda_device::of(base), *params);
+    else
+        score_prefill(cuda_device::of(base), *params);
+}

@@ -1,0 +1,49 @@
+/* A ring of shared-memory slots between one loader and its readers. */
+#pragma once
+#include "kernels/cuda/hw/sync.cuh"
+
+/* Loader and readers each walk the ring with their own cursor. */
+struct ring_cursor {
+    int slot = 0, parity = 0;
+
+    __device__ void advance(int n_slots)
+    {
+        if (++slot == n_slots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+template <int MaxSlots>
+struct ring_barriers {
+    mbarrier full[MaxSlots], empty[MaxSlots];
+
+    /* One thread, before a block or cluster barrier. A slot is free after n_readers arrivals. */
+    __device__ void init(int n_readers)
+    {
+        for (int slot = 0; slot < MaxSlots; slot++) {
+            full[slot].init(1);
+            empty[slot].init(n_readers);
+        }
+        fence_barrier_init();
+    }
+
+    __device__ void wait_empty(ring_cursor at)
+    {
+        empty[at.slot].wait(at.parity ^ 1);
+    }
+
+    __device__ void wait_full(ring_cursor at)
+    {
+        full[at.slot].wait(at.parity);
+    }
+
+    /* A whole warp, as one reader. */
+    __device__ void release(int slot)
+    {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            empty[slot].arrive();
+    }
+};
