@@ -17,7 +17,7 @@ test('cpu', test_kernels, args: ['cpu'], suite: 'kernels', timeout: 600)
 test('cpu-portable', test_kernels, args: ['cpu-portable', '--small'], suite: 'kernels', timeout: 600)
 test('cuda', test_kernels, args: ['cuda'], suite: ['kernels', 'gpu'], timeout: 600, is_parallel: false)
 
-if emulated_cuda_dep.found()
+if is_variable('emulated_cuda_dep')
   test_kernels_emulated = executable('test_kernels_emulated', 'main.c',
     c_args: '-DALWAYS_SMALL',
     link_with: kernel_tests,
