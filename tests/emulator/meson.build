@@ -1,5 +1,3 @@
-emulated_cuda_dep = dependency('', required: false)
-
 # The fibers' context switch is written for x86-64.
 if get_option('emulator') and host_machine.cpu_family() == 'x86_64' and add_languages('cpp', native: false)
   emulator_dep = declare_dependency(
