@@ -1,0 +1,6 @@
+foreach name : ['json', 'reply', 'request']
+  test('proto_' + name,
+    executable('test_' + name, 'test_' + name + '.c', dependencies: [proto_dep, libm, cmocka]),
+    suite: 'unit',
+  )
+endforeach

@@ -1,0 +1,119 @@
+#include "proto/messages.h"
+
+#include "base/macros.h"
+#include "proto/json_read.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define refuse(reader, index, format, ...)                                                                   \
+    reader_refuse(reader, "messages", "messages[%zu]" format, index, ##__VA_ARGS__)
+
+/* Takes over the reference to value. */
+static void put(struct reader *reader, json_t *object, const char *key, json_t *value)
+{
+    if (json_object_set_new(object, key, value) < 0)
+        reader_out_of_memory(reader);
+}
+
+static void read_role(struct reader *reader, json_t *message, size_t index)
+{
+    const json_t *role = value_get(message, "role");
+    if (value_is(role, "developer"))
+        put(reader, message, "role", json_string("system"));
+    else if (!value_is(role, "system") && !value_is(role, "user") && !value_is(role, "assistant") &&
+             !value_is(role, "tool"))
+        refuse(reader, index, ".role must be system, developer, user, assistant or tool");
+}
+
+static void read_content(struct reader *reader, const json_t *message, size_t index)
+{
+    const json_t *content = value_get(message, "content");
+    if (json_is_string(content) || (!content && value_is(value_get(message, "role"), "assistant")))
+        return;
+    if (!json_is_array(content))
+        refuse(reader, index, ".content must be a string or a list of text parts");
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *part = json_array_get(content, i), *type = value_get(part, "type");
+        if (json_is_string(type) && !value_is(type, "text"))
+            refuse(reader, index, ".content[%zu] has the type %.64s, and only text is supported", i,
+                   json_string_value(type));
+        else if (!value_is(type, "text") || !json_is_string(value_get(part, "text")))
+            refuse(reader, index, ".content[%zu] must be {\"type\": \"text\", \"text\": a string}", i);
+    }
+}
+
+/* Clients send a call's arguments as JSON inside a string, and templates want the object. Anything else,
+ * such as a call that max_tokens cut short, stays a string so that the conversation can go on.
+ * *budget_bytes bounds what this parses, because the limits on the body did not look inside its strings. */
+static void parse_arguments(struct reader *reader, json_t *function, size_t *budget_bytes)
+{
+    const json_t *arguments = value_get(function, "arguments");
+    if (!json_is_string(arguments))
+        return;
+    size_t size_bytes = json_string_length(arguments);
+    if (size_bytes > *budget_bytes) {
+        reader_refuse(reader, "messages", "the arguments of the tool calls in messages exceed %d bytes",
+                      API_MAX_ARGUMENTS_BYTES);
+        return;
+    }
+    *budget_bytes -= size_bytes;
+    char *text = malloc(size_bytes + 1);
+    if (!text) {
+        reader_out_of_memory(reader);
+        return;
+    }
+    memcpy(text, json_string_value(arguments), size_bytes);
+    struct api_error ignored;
+    json_t *object = size_bytes > 0 ? json_read_object(text, size_bytes, &ignored) : json_object();
+    if (object)
+        put(reader, function, "arguments", object);
+    free(text);
+}
+
+static void read_tool_calls(struct reader *reader, json_t *message, size_t index, size_t *budget_bytes)
+{
+    const json_t *calls = value_get(message, "tool_calls");
+    if (calls && !json_is_array(calls))
+        refuse(reader, index, ".tool_calls must be a list");
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        json_t *function = value_get(json_array_get(calls, i), "function");
+        if (json_is_string(value_get(function, "name")))
+            parse_arguments(reader, function, budget_bytes);
+        else
+            refuse(reader, index, ".tool_calls[%zu].function.name must be a string", i);
+    }
+    if (json_array_size(calls) == 0) /* Templates test for the key, not for its length. */
+        json_object_del(message, "tool_calls");
+}
+
+static void read_message(struct reader *reader, json_t *message, size_t index, size_t *budget_bytes)
+{
+    if (!json_is_object(message)) {
+        refuse(reader, index, " must be an object with role and content");
+        return;
+    }
+    read_role(reader, message, index);
+    read_content(reader, message, index);
+    read_tool_calls(reader, message, index, budget_bytes);
+
+    static const char *const unsupported[] = {"audio", "function_call"};
+    for (size_t i = 0; i < ARRAY_LEN(unsupported); i++)
+        if (json_object_size(value_get(message, unsupported[i])) > 0)
+            refuse(reader, index, ".%s is not supported", unsupported[i]);
+
+    json_t *reasoning = value_get(message, "reasoning");
+    if (json_is_string(reasoning) && !value_get(message, "reasoning_content"))
+        put(reader, message, "reasoning_content", json_incref(reasoning));
+}
+
+json_t *messages_read(struct reader *reader)
+{
+    json_t *messages = reader_require(reader, "messages");
+    if (json_array_size(messages) == 0)
+        reader_refuse(reader, "messages", "messages must be a list of at least one message");
+    size_t budget_bytes = API_MAX_ARGUMENTS_BYTES;
+    for (size_t i = 0; i < json_array_size(messages) && !reader->failed; i++)
+        read_message(reader, json_array_get(messages, i), i, &budget_bytes);
+    return reader->failed ? NULL : messages;
+}

@@ -1,0 +1,87 @@
+/* request: the body of a POST, checked and turned into a struct. Any thread.
+ * A null field counts as absent and an unknown one is ignored. A known field that would change the answer,
+ * and that skimd does not implement, is refused by name. */
+#pragma once
+#include "proto/api_error.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum api_kind { API_CHAT, API_COMPLETION, API_PACKED, API_TOKENIZE, API_DETOKENIZE };
+
+enum {
+    API_MAX_PROMPTS = 4096,
+    API_MAX_STOPS = 32,
+    API_MAX_STOP_BYTES = 256,
+    API_MAX_STOP_TOKENS = 256,
+    API_MAX_SALT_BYTES = 256,
+    API_MAX_TOP_LOGPROBS = 20,
+    API_MAX_ARGUMENTS_BYTES = 4 << 20, /* Of all the tool calls in a conversation. */
+};
+
+struct api_sampling {
+    float temperature, top_p, min_p;
+    float repetition_penalty, frequency_penalty, presence_penalty;
+    int32_t top_k; /* 0 is off. */
+};
+
+/* What a request is checked against. */
+struct api_model {
+    const char *const *names; /* Replies carry the first. */
+    size_t n_names;
+    int32_t vocab_size;
+    struct api_sampling defaults;
+};
+
+struct api_string {
+    const char *bytes; /* UTF-8, which may include NUL. */
+    size_t size_bytes;
+};
+
+/* Token ids, text, or with neither, the request's messages. */
+struct api_prompt {
+    struct api_string text;
+    int32_t *tokens; /* The request frees it, also when it is filled in later. */
+    size_t n_tokens;
+    int32_t max_tokens; /* INT32_MAX for as many as fit. */
+};
+
+struct api_request {
+    enum api_kind kind;
+    json_t *document; /* Owns the strings and the JSON values below. */
+    struct api_prompt *prompts;
+    size_t n_prompts;
+    const char *prompt_field; /* The field that the prompts came from, for messages about them. */
+
+    /* As templates expect them: `developer` is `system`, and a tool call's arguments are an object. */
+    json_t *messages;
+    const json_t *tools, *template_variables; /* Or NULL. */
+    bool add_generation_prompt, add_special_tokens;
+
+    struct api_sampling sampling;
+    bool has_seed;
+    int64_t seed;
+    struct api_string stops[API_MAX_STOPS];
+    size_t n_stops;
+    int32_t *stop_tokens;
+    size_t n_stop_tokens;
+    bool ignore_eos;
+    char cache_salt[API_MAX_SALT_BYTES + 1];
+
+    bool stream, include_usage;
+    bool echo, skip_special_tokens, return_token_ids;
+    bool logprobs;
+    int32_t n_top_logprobs;
+};
+
+/* Parsing rewrites `body`, which is not needed afterwards. Free the request whether or not it fails. */
+int api_request_parse(struct api_request *out, enum api_kind kind, char *body, size_t size_bytes,
+                      const struct api_model *model, struct api_error *err);
+
+/* Frees the parsed JSON, which can be many times the size of the tokens, and clears what pointed into it. */
+void api_request_drop_document(struct api_request *request);
+void api_request_free(struct api_request *request);
+
+bool api_model_has_name(const struct api_model *model, const char *name);
+int api_unknown_model(const struct api_model *model, const char *name, struct api_error *err); /* A 404. */

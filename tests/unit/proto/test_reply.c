@@ -1,0 +1,89 @@
+#include "proto/reply.h"
+#include "tests/unit/test.h"
+
+#include <string.h>
+
+static struct buffer out;
+
+/* Apostrophes stand for quotes. */
+static void expect_written(const char *expected)
+{
+    assert_false(out.failed);
+    for (char *c = out.data; (c = strchr(c, '"'));)
+        *c = '\'';
+    assert_string_equal(out.data, expected);
+    buffer_free(&out);
+}
+
+static struct api_reply start(struct api_request request)
+{
+    request.prompts = &(struct api_prompt){.tokens = (int32_t[]){5, 6}, .n_tokens = 2};
+    request.n_prompts = 1;
+    struct api_reply reply;
+    assert_true(api_reply_init(&reply, &request, &(struct api_envelope){"x", "m", 7}));
+    return reply;
+}
+
+TEST(each_chunk_carries_only_what_is_new)
+{
+    struct api_reply reply =
+        start((struct api_request){.kind = API_CHAT, .stream = true, .return_token_ids = true});
+    api_reply_add_token(&reply, 0, 8);
+    buffer_append_string(&reply.choices[0].text, "Hi");
+    api_write_chunk_event(&out, &reply, 0);
+    expect_written(
+        "data: {'id':'chatcmpl-x','object':'chat.completion.chunk','created':7,'model':'m',"
+        "'prompt_token_ids':[5,6],'choices':[{'index':0,'delta':{'role':'assistant','content':'Hi'},"
+        "'token_ids':[8],'logprobs':null,'finish_reason':null}]}\n\n");
+    api_reply_add_token(&reply, 0, 9);
+    reply.choices[0].finish_reason = "stop";
+    api_write_chunk_event(&out, &reply, 0);
+    expect_written(
+        "data: {'id':'chatcmpl-x','object':'chat.completion.chunk','created':7,'model':'m','choices':["
+        "{'index':0,'delta':{'content':''},'token_ids':[9],'logprobs':null,'finish_reason':'stop'}]}\n\n");
+    api_reply_free(&reply);
+}
+
+TEST(top_logprobs_have_distinct_keys_and_the_chosen_token)
+{
+    const struct api_scored_token scored = {
+        .token = {4, {0}, -5},
+        .top = {{1, {"A", 1}, -1}, {2, {"A", 1}, -2}, {3, {"\xe2\x82", 2}, -3}},
+        .n_top = 3,
+    };
+    struct api_reply reply = start((struct api_request){.kind = API_COMPLETION, .logprobs = true});
+    api_logprobs_add(&reply.choices[0].logprobs, API_COMPLETION, &scored);
+    api_write_reply(&out, &reply);
+    assert_non_null(strstr(out.data, "[{\"A\":-1.0,\"bytes:\\\\xe2\\\\x82\":-3.0,\"token_id:4\":-5.0}]"));
+    buffer_free(&out);
+    api_reply_free(&reply);
+}
+
+TEST(a_piece_that_ran_out_of_memory_fails_the_reply)
+{
+    struct api_reply reply = start((struct api_request){.kind = API_COMPLETION});
+    reply.choices[0].text.failed = true;
+    api_write_reply(&out, &reply);
+    assert_true(out.failed);
+    buffer_free(&out);
+    api_reply_free(&reply);
+}
+
+TEST(an_error_has_the_type_of_its_status)
+{
+    api_write_error(&out, &(struct api_error){HTTP_TOO_MANY_REQUESTS, .message = "cut \xc3"});
+    expect_written("{'error':{'message':'cut \ufffd','type':'rate_limit_error','param':null,'code':null}}");
+    api_write_error_event(&out, &(struct api_error){HTTP_UNAVAILABLE, "p", "c", "m"});
+    expect_written("data: {'error':{'message':'m','type':'server_error','param':'p','code':'c'}}\n\n");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_chunk_carries_only_what_is_new),
+        cmocka_unit_test(top_logprobs_have_distinct_keys_and_the_chosen_token),
+        cmocka_unit_test(a_piece_that_ran_out_of_memory_fails_the_reply),
+        cmocka_unit_test(an_error_has_the_type_of_its_status),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,168 @@
+#include "base/macros.h"
+#include "proto/request.h"
+#include "tests/unit/test.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const struct api_model model = {
+    .names = (const char *const[]){"first", "second"},
+    .n_names = 2,
+    .vocab_size = 100,
+    .defaults = {.temperature = 0.5f, .top_p = 0.75f, .top_k = 20, .repetition_penalty = 1},
+};
+static struct api_request request;
+static struct api_error err;
+
+/* Apostrophes stand for quotes. */
+static int parse(enum api_kind kind, const char *text)
+{
+    char *body = strdup(text);
+    for (char *c = body; (c = strchr(c, '\''));)
+        *c = '"';
+    api_request_free(&request);
+    int rc = api_request_parse(&request, kind, body, strlen(body), &model, &err);
+    free(body);
+    return rc;
+}
+
+#define HI "'messages':[{'role':'user','content':'hi'}]"
+
+TEST(defaults_come_from_the_model_and_the_route)
+{
+    assert_int_equal(parse(API_CHAT, "{" HI ",'temperature':null,'stop':''}"), 0);
+    assert_memory_equal(&request.sampling, &model.defaults, sizeof model.defaults);
+    assert_int_equal(request.prompts[0].max_tokens, INT32_MAX);
+    assert_false(request.has_seed || request.stream || request.logprobs || request.n_stops);
+    assert_int_equal(parse(API_COMPLETION, "{'prompt':'a','model':'second'}"), 0);
+    assert_int_equal(request.prompts[0].max_tokens, 16);
+}
+
+TEST(reads_sampling_fields)
+{
+    assert_int_equal(parse(API_COMPLETION,
+                           "{'prompt':'a','temperature':2,'top_p':0.5,'top_k':-1,'min_p':0.25,"
+                           "'repetition_penalty':3,'frequency_penalty':-2,'presence_penalty':1.5,"
+                           "'seed':-9223372036854775808,'stop':['a\\u0000b',''],'stop_token_ids':[7.0]}"),
+                     0);
+    const struct api_sampling expected = {2, 0.5f, 0.25f, 3, -2, 1.5f, 0};
+    assert_memory_equal(&request.sampling, &expected, sizeof expected);
+    assert_true(request.has_seed && request.seed == INT64_MIN);
+    assert_true(request.n_stops == 1 && request.stops[0].size_bytes == 3);
+    assert_true(request.n_stop_tokens == 1 && request.stop_tokens[0] == 7);
+}
+
+TEST(reads_each_shape_of_prompt)
+{
+    assert_int_equal(parse(API_COMPLETION, "{'prompt':[1,2,99]}"), 0);
+    assert_true(request.n_prompts == 1 && request.prompts[0].n_tokens == 3);
+    assert_int_equal(parse(API_COMPLETION, "{'prompt':[[4],'text']}"), 0);
+    assert_true(request.n_prompts == 2 && request.prompts[0].tokens[0] == 4);
+    assert_string_equal(request.prompts[1].text.bytes, "text");
+}
+
+TEST(unpacks_a_packed_batch)
+{
+    assert_int_equal(parse(API_PACKED, "{'tokens':[1,8,3,1,9],'cu_seqlens':[0,3,5],'max_tokens':[2,1e30]}"),
+                     0);
+    assert_true(request.n_prompts == 2 && request.logprobs);
+    assert_true(request.prompts[0].n_tokens == 3 && request.prompts[0].max_tokens == 2);
+    assert_true(request.prompts[1].n_tokens == 2 && request.prompts[1].max_tokens == INT32_MAX);
+    assert_memory_equal(request.prompts[1].tokens, ((int32_t[]){1, 9}), 2 * sizeof(int32_t));
+}
+
+TEST(prepares_messages_for_templates)
+{
+    assert_int_equal(parse(API_CHAT, "{'messages':[{'role':'developer','content':'','tool_calls':[]},"
+                                     "{'role':'assistant','reasoning':'r','tool_calls':["
+                                     "{'function':{'name':'f','arguments':'{\\'a\\':1}'}},"
+                                     "{'function':{'name':'g','arguments':'{cut'}}]}]}"),
+                     0);
+    char *text = json_dumps(request.messages, JSON_COMPACT);
+    for (char *c = text; (c = strchr(c, '"'));)
+        *c = '\'';
+    assert_string_equal(text,
+                        "[{'role':'system','content':''},{'role':'assistant','reasoning':'r','tool_calls':["
+                        "{'function':{'name':'f','arguments':{'a':1}}},"
+                        "{'function':{'name':'g','arguments':'{cut'}}],'reasoning_content':'r'}]");
+    free(text);
+}
+
+TEST(an_unknown_model_is_not_found)
+{
+    assert_int_equal(parse(API_CHAT, "{'model':'third'," HI "}"), -1);
+    assert_int_equal(err.status, HTTP_NOT_FOUND);
+    assert_string_equal(err.code, "model_not_found");
+}
+
+TEST(refusals_name_the_field_and_the_cause)
+{
+    static const struct {
+        enum api_kind kind;
+        const char *body, *param, *words;
+    } cases[] = {
+        {API_CHAT, "{}", "messages", "required"},
+        {API_CHAT, "{'messages':[]}", "messages", "at least one"},
+        {API_CHAT, "{'messages':['hi']}", "messages", "messages[0] must be an object"},
+        {API_CHAT, "{'messages':[{'role':'user\\u0000','content':''}]}", "messages", "[0].role"},
+        {API_CHAT, "{'messages':[{'role':'user'}]}", "messages", "[0].content"},
+        {API_CHAT, "{'messages':[{'role':'user','content':[{'type':'file'}]}]}", "messages", "type file"},
+        {API_CHAT, "{'messages':[{'role':'user','content':['hi']}]}", "messages", "content[0]"},
+        {API_CHAT, "{'messages':[{'role':'assistant','tool_calls':[1]}]}", "messages", "function.name"},
+        {API_CHAT, "{'messages':[{'role':'assistant','audio':{'id':'a'}}]}", "messages", "audio"},
+        {API_CHAT, "{" HI ",'model':1}", "model", "string"},
+        {API_CHAT, "{" HI ",'temperature':'0'}", "temperature", "0 to 2"},
+        {API_CHAT, "{" HI ",'top_p':1.01}", "top_p", "0 to 1"},
+        {API_CHAT, "{" HI ",'top_k':-2}", "top_k", "-1 or more"},
+        {API_CHAT, "{" HI ",'repetition_penalty':0}", "repetition_penalty", "number"},
+        {API_CHAT, "{" HI ",'seed':9223372036854775808}", "seed", "64-bit"},
+        {API_CHAT, "{" HI ",'max_tokens':0}", "max_tokens", "1 or more"},
+        {API_CHAT, "{" HI ",'max_completion_tokens':1.5}", "max_completion_tokens", "integer"},
+        {API_CHAT, "{" HI ",'stop':[1]}", "stop", "strings"},
+        {API_CHAT, "{" HI ",'stream':1}", "stream", "true or false"},
+        {API_CHAT, "{" HI ",'stream_options':{'include_usage':1}}", "stream_options", "true or false"},
+        {API_CHAT, "{" HI ",'top_logprobs':1}", "top_logprobs", "needs logprobs"},
+        {API_CHAT, "{" HI ",'logprobs':true,'top_logprobs':21}", "top_logprobs", "0 to 20"},
+        {API_CHAT, "{" HI ",'chat_template_kwargs':[]}", "chat_template_kwargs", "object"},
+        {API_CHAT, "{" HI ",'cache_salt':'a\\u0000b'}", "cache_salt", "NUL"},
+        {API_CHAT, "{" HI ",'n':2}", "n", "only with the value 1"},
+        {API_CHAT, "{" HI ",'logit_bias':{'1':5}}", "logit_bias", "not supported"},
+        {API_CHAT, "{" HI ",'tool_choice':'required'}", "tool_choice", "not supported"},
+        {API_COMPLETION, "{'prompt':[]}", "prompt", "at least one"},
+        {API_COMPLETION, "{'prompt':[1,100]}", "prompt", "index 1"},
+        {API_COMPLETION, "{'prompt':[1,'a']}", "prompt", "index 1"},
+        {API_COMPLETION, "{'prompt':'a','prompt_logprobs':0}", "prompt_logprobs", "not supported"},
+        {API_PACKED, "{'tokens':[1,2]}", "cu_seqlens", "required"},
+        {API_PACKED, "{'tokens':[1,2],'cu_seqlens':[1,2]}", "cu_seqlens", "[0] must be 0"},
+        {API_PACKED, "{'tokens':[1,2],'cu_seqlens':[0,-1,2]}", "cu_seqlens", "[1] must be an integer above"},
+        {API_PACKED, "{'tokens':[1,2],'cu_seqlens':[0,3,2]}", "cu_seqlens", "[1] must be below 2"},
+        {API_PACKED, "{'tokens':[1,2],'cu_seqlens':[0,1]}", "cu_seqlens", "[1] must be 2"},
+        {API_PACKED, "{'tokens':[1,4294967301],'cu_seqlens':[0,1,2]}", "tokens", "index 1"},
+        {API_PACKED, "{'tokens':[1],'cu_seqlens':[0,1],'max_tokens':[1,1]}", "max_tokens", "2 numbers for 1"},
+        {API_PACKED, "{'tokens':[1],'cu_seqlens':[0,1],'stream':true}", "stream", "not supported"},
+        {API_TOKENIZE, "{'prompt':[1]}", "prompt", "a string"},
+        {API_DETOKENIZE, "{'tokens':1}", "tokens", "list"},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        if (parse(cases[i].kind, cases[i].body) == 0 || !strstr(err.message, cases[i].words))
+            fail_msg("%s: %s", cases[i].body, err.message);
+        assert_int_equal(err.status, HTTP_BAD_REQUEST);
+        assert_string_equal(err.param, cases[i].param);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(defaults_come_from_the_model_and_the_route),
+        cmocka_unit_test(reads_sampling_fields),
+        cmocka_unit_test(reads_each_shape_of_prompt),
+        cmocka_unit_test(unpacks_a_packed_batch),
+        cmocka_unit_test(prepares_messages_for_templates),
+        cmocka_unit_test(an_unknown_model_is_not_found),
+        cmocka_unit_test(refusals_name_the_field_and_the_cause),
+    };
+    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    api_request_free(&request);
+    return n_failed;
+}
