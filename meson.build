@@ -15,7 +15,7 @@ add_project_arguments(
 root = include_directories('.')
 libm = cc.find_library('m')
 threads = dependency('threads')
-jansson = dependency('jansson')
+jansson = dependency('jansson', static: true)
 
 # Each folder declares <name>_dep. A folder may use only the ones above it.
 subdir('base')
@@ -29,6 +29,7 @@ subdir('proto')
 subdir('server/http')
 subdir('server')
 
+executable('skimd', server_main, dependencies: server_dep, link_language: 'c', install: true)
 if libcurl.found()
   executable('skimd-download', dependencies: [download_dep, libcurl], install: true)
 endif
@@ -38,4 +39,5 @@ if get_option('tests')
   subdir('tests/unit')
   subdir('tests/emulator')
   subdir('tests/kernels')
+  subdir('tests/e2e')
 endif

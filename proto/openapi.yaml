@@ -1,0 +1,376 @@
+openapi: 3.1.0
+info:
+  title: skimd
+  version: 0.1.0
+  description: >-
+    An OpenAI-compatible API for one language model. In a request, null is the same as leaving a field out,
+    and unknown fields are ignored. A known field that would change the answer but is not implemented, such as
+    response_format or logit_bias, gets a 400 that names it.
+  license: {name: Apache-2.0, identifier: Apache-2.0}
+servers:
+  - url: http://127.0.0.1:8000
+security:
+  - key: []
+  - {}
+
+paths:
+  /v1/chat/completions:
+    post:
+      operationId: chat
+      summary: Answer a conversation
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ChatRequest"}}}
+      responses:
+        "200":
+          description: The answer, or with stream, events of ChatChunk or Error and then [DONE].
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/ChatReply"}}
+            text/event-stream: {schema: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/completions:
+    post:
+      operationId: complete
+      summary: Continue text or token ids
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}}
+      responses:
+        "200":
+          description: One choice a prompt, or with stream, events of CompletionReply or Error and then [DONE].
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/CompletionReply"}}
+            text/event-stream: {schema: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/packed:
+    post:
+      operationId: packed
+      summary: Continue a variable-length batch of token ids
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/PackedRequest"}}}
+      responses:
+        "200":
+          description: The generated tokens, packed the same way.
+          content: {application/json: {schema: {$ref: "#/components/schemas/PackedReply"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /tokenize:
+    post:
+      operationId: tokenize
+      summary: Turn text or a conversation into token ids
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/TokenizeRequest"}}}
+      responses:
+        "200":
+          description: The ids that the same input would run on.
+          content: {application/json: {schema: {$ref: "#/components/schemas/TokenizeReply"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /detokenize:
+    post:
+      operationId: detokenize
+      summary: Turn token ids into text
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [tokens], properties: {tokens: {$ref: "#/components/schemas/Tokens"}}}
+      responses:
+        "200":
+          description: The text, special tokens included.
+          content:
+            application/json:
+              schema: {type: object, required: [prompt], properties: {prompt: {type: string}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models:
+    get:
+      operationId: listModels
+      summary: The served model, once under each of its names
+      responses:
+        "200":
+          description: The list.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [object, data]
+                properties:
+                  object: {const: list}
+                  data: {type: array, items: {$ref: "#/components/schemas/Model"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models/{id}:
+    get:
+      operationId: getModel
+      summary: The served model under one name
+      parameters:
+        - {name: id, in: path, required: true, description: May contain slashes., schema: {type: string}}
+      responses:
+        "200":
+          description: The model.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Model"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /health:
+    get:
+      operationId: health
+      summary: Readiness; 503 while loading, draining, stuck or failed
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/Ok"}
+        "503": {$ref: "#/components/responses/Error"}
+  /livez:
+    get:
+      operationId: livez
+      summary: Liveness; 503 while the engine is stuck or has failed
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/Ok"}
+        "503": {$ref: "#/components/responses/Error"}
+  /metrics:
+    get:
+      operationId: metrics
+      summary: Prometheus metrics
+      security: []
+      responses:
+        "200":
+          description: Prometheus's text format.
+          content: {text/plain: {schema: {type: string}}}
+
+components:
+  securitySchemes:
+    key: {type: http, scheme: bearer, description: Needed only if the server was given a key.}
+
+  responses:
+    Ok:
+      description: All is well.
+      content:
+        application/json:
+          schema: {type: object, required: [status], properties: {status: {const: ok}}}
+    Error:
+      description: 400, 401, 404, 405, 413, 429 (with Retry-After), 500 or 503.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+
+  schemas:
+    Tokens:
+      type: array
+      items: {type: integer, minimum: 0}
+
+    Generation:
+      type: object
+      properties:
+        model: {type: [string, "null"]}
+        max_completion_tokens: {type: [integer, "null"], minimum: 0, description: Wins over max_tokens.}
+        temperature: {type: [number, "null"], minimum: 0, maximum: 2}
+        top_p: {type: [number, "null"], minimum: 0, maximum: 1}
+        top_k: {type: [integer, "null"], minimum: -1}
+        min_p: {type: [number, "null"], minimum: 0, maximum: 1}
+        frequency_penalty: {type: [number, "null"], minimum: -2, maximum: 2}
+        presence_penalty: {type: [number, "null"], minimum: -2, maximum: 2}
+        repetition_penalty: {type: [number, "null"], minimum: 1.0e-9, maximum: 1.0e+9}
+        seed: {type: [integer, "null"], format: int64}
+        stop: {type: [string, array, "null"], maxLength: 256, maxItems: 32, items: {type: string, maxLength: 256}}
+        stop_token_ids: {type: [array, "null"], maxItems: 256, items: {type: integer, minimum: 0}}
+        ignore_eos: {type: [boolean, "null"], default: false}
+        cache_salt: {type: [string, "null"], maxLength: 256}
+    TextOutput:
+      type: object
+      properties:
+        max_tokens: {type: [integer, "null"], minimum: 0, description: 0 needs echo.}
+        stream: {type: [boolean, "null"], default: false}
+        stream_options: {type: [object, "null"], properties: {include_usage: {type: [boolean, "null"]}}}
+        skip_special_tokens: {type: [boolean, "null"], default: true}
+        return_token_ids: {type: [boolean, "null"], default: false}
+    Message:
+      type: object
+      required: [role]
+      properties:
+        role: {enum: [system, developer, user, assistant, tool]}
+        content:
+          type: [string, array, "null"]
+          description: Only the assistant's may be left out.
+          items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
+        tool_calls: {type: [array, "null"], items: {type: object, required: [function]}}
+    Conversation:
+      type: object
+      required: [messages]
+      properties:
+        messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Message"}}
+        tools: {type: [array, "null"], description: "Given to the template. A chat then needs tool_choice: none."}
+        chat_template_kwargs: {type: [object, "null"]}
+        add_generation_prompt: {type: [boolean, "null"], default: true}
+        add_special_tokens: {type: [boolean, "null"], default: true}
+
+    ChatRequest:
+      allOf:
+        - $ref: "#/components/schemas/Conversation"
+        - $ref: "#/components/schemas/Generation"
+        - $ref: "#/components/schemas/TextOutput"
+      properties:
+        tool_choice: {enum: [auto, none, null]}
+        logprobs: {type: [boolean, "null"], default: false}
+        top_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
+    CompletionRequest:
+      allOf:
+        - $ref: "#/components/schemas/Generation"
+        - $ref: "#/components/schemas/TextOutput"
+      required: [prompt]
+      properties:
+        prompt:
+          anyOf:
+            - type: string
+            - $ref: "#/components/schemas/Tokens"
+            - type: array
+              maxItems: 4096
+              items: {anyOf: [{type: string}, {$ref: "#/components/schemas/Tokens"}]}
+        add_special_tokens: {type: [boolean, "null"], default: true}
+        echo: {type: [boolean, "null"], default: false}
+        logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
+    PackedRequest:
+      allOf:
+        - $ref: "#/components/schemas/Generation"
+      required: [tokens, cu_seqlens]
+      properties:
+        tokens: {$ref: "#/components/schemas/Tokens"}
+        cu_seqlens:
+          type: array
+          description: Starts at 0, rises strictly and ends at the number of tokens.
+          minItems: 2
+          maxItems: 4097
+          items: {type: integer, minimum: 0}
+        max_tokens: {type: [integer, array, "null"], minimum: 1, items: {type: integer, minimum: 1}, default: 16}
+    TokenizeRequest:
+      anyOf:
+        - $ref: "#/components/schemas/Conversation"
+        - type: object
+          required: [prompt]
+          properties:
+            prompt: {type: string}
+            add_special_tokens: {type: [boolean, "null"], default: true}
+
+    Usage:
+      type: object
+      required: [prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details]
+      properties:
+        prompt_tokens: {type: integer}
+        completion_tokens: {type: integer}
+        total_tokens: {type: integer}
+        prompt_tokens_details: {type: object, properties: {cached_tokens: {type: integer}}}
+    Envelope:
+      type: object
+      required: [id, object, created, model, choices]
+      properties:
+        id: {type: string}
+        created: {type: integer}
+        model: {type: string}
+        usage: {$ref: "#/components/schemas/Usage"}
+    Choice:
+      type: object
+      required: [index, logprobs, finish_reason]
+      properties:
+        index: {type: integer}
+        finish_reason: {enum: [stop, length, null]}
+        token_ids: {$ref: "#/components/schemas/Tokens"}
+    ChatToken:
+      type: object
+      required: [token, logprob, bytes]
+      properties:
+        token: {type: string}
+        logprob: {type: number, maximum: 0}
+        bytes: {type: array, items: {type: integer}}
+    ChatLogprobs:
+      type: [object, "null"]
+      required: [content]
+      properties:
+        refusal: {type: "null"}
+        content:
+          type: array
+          items:
+            allOf: [{$ref: "#/components/schemas/ChatToken"}]
+            properties: {top_logprobs: {type: array, items: {$ref: "#/components/schemas/ChatToken"}}}
+    ChatReply:
+      allOf: [{$ref: "#/components/schemas/Envelope"}]
+      properties:
+        object: {const: chat.completion}
+        prompt_token_ids: {$ref: "#/components/schemas/Tokens"}
+        choices:
+          type: array
+          items:
+            allOf: [{$ref: "#/components/schemas/Choice"}]
+            required: [message]
+            properties:
+              logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
+              message:
+                type: object
+                required: [role, content, refusal]
+                properties: {role: {const: assistant}, content: {type: string}, refusal: {type: "null"}}
+    ChatChunk:
+      allOf: [{$ref: "#/components/schemas/Envelope"}]
+      properties:
+        object: {const: chat.completion.chunk}
+        prompt_token_ids: {$ref: "#/components/schemas/Tokens"}
+        choices:
+          type: array
+          items:
+            allOf: [{$ref: "#/components/schemas/Choice"}]
+            required: [delta]
+            properties:
+              logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
+              delta: {type: object, properties: {role: {const: assistant}, content: {type: string}}}
+    CompletionReply:
+      allOf: [{$ref: "#/components/schemas/Envelope"}]
+      properties:
+        object: {const: text_completion}
+        choices:
+          type: array
+          items:
+            allOf: [{$ref: "#/components/schemas/Choice"}]
+            required: [text]
+            properties:
+              text: {type: string}
+              prompt_token_ids: {$ref: "#/components/schemas/Tokens"}
+              logprobs:
+                type: [object, "null"]
+                required: [tokens, token_logprobs, top_logprobs, text_offset]
+                properties:
+                  tokens: {type: array, items: {type: string}}
+                  token_logprobs: {type: array, items: {type: [number, "null"]}}
+                  top_logprobs: {type: array, items: {type: [object, "null"], additionalProperties: {type: number}}}
+                  text_offset: {type: array, items: {type: integer}}
+    PackedReply:
+      type: object
+      required: [tokens, cu_seqlens, logprobs, finish_reasons, usage]
+      properties:
+        tokens: {$ref: "#/components/schemas/Tokens"}
+        cu_seqlens: {type: array, items: {type: integer}}
+        logprobs: {type: array, items: {type: number}}
+        finish_reasons: {type: array, items: {enum: [stop, length]}}
+        usage: {$ref: "#/components/schemas/Usage"}
+    TokenizeReply:
+      type: object
+      required: [tokens, count, max_model_len]
+      properties:
+        tokens: {$ref: "#/components/schemas/Tokens"}
+        count: {type: integer}
+        max_model_len: {type: integer}
+    Model:
+      type: object
+      required: [id, object, created, owned_by, root, max_model_len, dummy_weights]
+      properties:
+        id: {type: string}
+        object: {const: model}
+        created: {type: integer}
+        owned_by: {type: string}
+        root: {type: string, description: The folder or hub name that the server was given.}
+        max_model_len: {type: integer}
+        dummy_weights: {type: boolean}
+    Error:
+      type: object
+      required: [error]
+      properties:
+        error:
+          type: object
+          required: [message, type, param, code]
+          properties:
+            message: {type: string}
+            type: {enum: [invalid_request_error, rate_limit_error, server_error]}
+            param: {type: [string, "null"]}
+            code: {enum: [context_length_exceeded, invalid_api_key, model_not_found, null]}

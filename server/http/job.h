@@ -1,0 +1,38 @@
+/* job: the life of a POST, from its body to its answer. Loop thread only.
+ *
+ * A worker parses and tokenizes it. Its prompts then go to the engine, all or none, and their tokens become
+ * the reply as they arrive. A job frees itself once its call has ended and no worker has it. */
+#pragma once
+#include "proto/reply.h"
+#include "server/http/metrics.h"
+#include "server/http/service.h"
+#include "server/http/transport.h"
+
+#include <sys/queue.h>
+
+struct job;
+
+/* What the jobs share. */
+struct jobs {
+    uv_loop_t *loop;
+    const struct service *service;
+    struct metrics *metrics;
+    LIST_HEAD(, job) all;
+};
+
+/* Takes the call's body and answers the call in time. NULL when out of memory, with the call unanswered. */
+struct job *job_start(struct jobs *jobs, struct call *call, enum api_kind kind);
+
+bool job_pull(struct job *job, struct buffer *out); /* See on_pull(). */
+
+/* Appends a few words for the log, never any of the client's text. */
+void job_describe(const struct job *job, struct buffer *out);
+
+/* The call has ended: cancels what still runs. The job must not be used again. */
+void job_end(struct job *job);
+
+/* Hands the engine's news to the jobs that it is for. */
+void jobs_poll(struct jobs *jobs);
+
+/* Answers every unfinished job with this error. */
+void jobs_fail(struct jobs *jobs, const struct api_error *err);

@@ -1,0 +1,16 @@
+/* service: the model that is being served, and what turns text into its tokens. It never changes once made,
+ * so any thread may read it. */
+#pragma once
+#include "proto/request.h"
+#include "server/engine/engine.h"
+#include "server/model/model.h"
+#include "server/text/chat_template.h"
+#include "server/text/tokenizer.h"
+
+struct service {
+    struct engine *engine;
+    const struct model_info *info;
+    struct tokenizer *tokenizer;    /* NULL: token ids only. */
+    struct chat_template *template; /* NULL: no chat. */
+    struct api_model model;
+};

@@ -1,0 +1,456 @@
+/* libmicrohttpd has no thread here. The loop watches its epoll descriptor and its timeout, and calls
+ * MHD_run(). A call with nothing to send is suspended, which has two oddities: resuming does not wake the
+ * descriptor, so it is followed by a run of our own; and a suspended socket is not watched, so hang-ups are
+ * found through a second epoll set. */
+#include "server/http/transport.h"
+
+#include "base/macros.h"
+#include "proto/reply.h"
+#include "server/http/listen.h"
+#include "server/http/random.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <microhttpd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+enum {
+    IDLE_TIMEOUT_S = 120, /* Above the 60 s of load balancers, so that they are the ones to close. */
+    STREAM_BLOCK_BYTES = 4096,
+};
+
+struct exchange {
+    struct call call; /* First, so that one is the other. */
+    struct transport *transport;
+    struct MHD_Connection *connection;
+    LIST_ENTRY(exchange) link;
+    size_t n_body_bytes;           /* Counted in the transport's. */
+    struct MHD_Response *response; /* From the answer until it is queued. */
+    struct buffer events;          /* Pulled from a stream... */
+    size_t n_sent_bytes;           /* ...and how much of that has been handed on. */
+    bool has_body, stream_ended;
+    bool suspended, watched;
+    bool abandoned; /* The client has gone, or cannot be answered. */
+};
+
+struct transport {
+    struct MHD_Daemon *daemon;
+    struct transport_handlers handlers;
+    LIST_HEAD(, exchange) exchanges;
+    size_t n_body_bytes;
+    int hangups_fd;
+    uv_poll_t daemon_poll, hangups_poll;
+    uv_timer_t timeout;
+    uv_idle_t run_soon; /* Not a timer of 0 ms, which could keep the loop from polling. */
+    int n_open_handles;
+    char url[MAX_URL_BYTES];
+};
+
+/* Driving the daemon */
+
+static void run(struct transport *transport);
+
+static void on_timeout(uv_timer_t *timer)
+{
+    run(timer->data);
+}
+
+static void on_idle(uv_idle_t *idle)
+{
+    run(idle->data);
+}
+
+static void on_readable(uv_poll_t *poll, int status, int events)
+{
+    (void)status, (void)events;
+    run(poll->data);
+}
+
+static void run(struct transport *transport)
+{
+    uv_idle_stop(&transport->run_soon);
+    MHD_run(transport->daemon);
+    MHD_UNSIGNED_LONG_LONG timeout_ms;
+    if (MHD_get_timeout(transport->daemon, &timeout_ms) != MHD_YES)
+        uv_timer_stop(&transport->timeout);
+    else if (timeout_ms == 0)
+        uv_idle_start(&transport->run_soon, on_idle);
+    else
+        uv_timer_start(&transport->timeout, on_timeout, timeout_ms, 0);
+}
+
+/* Waiting */
+
+static int socket_of(const struct exchange *exchange)
+{
+    return MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
+static void suspend(struct exchange *exchange)
+{
+    if (!exchange->watched) {
+        struct epoll_event event = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = exchange};
+        exchange->watched =
+            epoll_ctl(exchange->transport->hangups_fd, EPOLL_CTL_ADD, socket_of(exchange), &event) == 0;
+    }
+    exchange->suspended = true;
+    MHD_suspend_connection(exchange->connection);
+}
+
+static void resume(struct exchange *exchange)
+{
+    if (!exchange->suspended)
+        return;
+    exchange->suspended = false;
+    MHD_resume_connection(exchange->connection);
+    uv_idle_start(&exchange->transport->run_soon, on_idle);
+}
+
+static void abandon(struct exchange *exchange)
+{
+    exchange->abandoned = true;
+    resume(exchange);
+}
+
+static void on_hangups(uv_poll_t *poll, int status, int events)
+{
+    (void)status, (void)events;
+    const struct transport *transport = poll->data;
+    struct epoll_event hangups[64];
+    int n_hangups = epoll_wait(transport->hangups_fd, hangups, ARRAY_LEN(hangups), 0);
+    for (int i = 0; i < n_hangups; i++)
+        abandon(hangups[i].data.ptr);
+}
+
+/* Answers */
+
+const char *call_header(const struct call *call, const char *name)
+{
+    return MHD_lookup_connection_value(((const struct exchange *)call)->connection, MHD_HEADER_KIND, name);
+}
+
+void call_add_header(struct call *call, const char *name, const char *value)
+{
+    const struct exchange *exchange = (struct exchange *)call;
+    if (exchange->response)
+        MHD_add_response_header(exchange->response, name, value);
+}
+
+static void answer(struct call *call, unsigned status, const char *content_type,
+                   struct MHD_Response *response)
+{
+    struct exchange *exchange = (struct exchange *)call;
+    assert(call->status == 0);
+    call->status = status;
+    exchange->response = response;
+    exchange->abandoned |= !response;
+    call_add_header(call, "Content-Type", content_type);
+    call_add_header(call, "X-Request-Id", call->request_id);
+    resume(exchange);
+}
+
+static struct MHD_Response *take_body(struct buffer *body)
+{
+    struct MHD_Response *response =
+        body->failed ? NULL
+                     : MHD_create_response_from_buffer(body->size_bytes, body->data, MHD_RESPMEM_MUST_FREE);
+    if (!response)
+        buffer_free(body);
+    *body = (struct buffer){0};
+    return response;
+}
+
+void call_respond(struct call *call, const char *content_type, struct buffer *body)
+{
+    struct MHD_Response *response = take_body(body);
+    if (response) {
+        answer(call, HTTP_OK, content_type, response);
+    } else {
+        struct api_error err;
+        (void)api_out_of_memory(&err);
+        call_refuse(call, &err);
+    }
+}
+
+void call_refuse(struct call *call, const struct api_error *err)
+{
+    struct buffer body = {0};
+    api_write_error(&body, err);
+    answer(call, err->status, "application/json", take_body(&body));
+    if (err->status == HTTP_TOO_MANY_REQUESTS)
+        call_add_header(call, "Retry-After", "1");
+}
+
+static ssize_t read_stream(void *context, uint64_t position, char *out, size_t max_bytes)
+{
+    (void)position;
+    struct exchange *exchange = context;
+    struct buffer *events = &exchange->events;
+    if (exchange->n_sent_bytes == events->size_bytes && !exchange->stream_ended) {
+        const struct transport_handlers *handlers = &exchange->transport->handlers;
+        buffer_truncate(events, 0);
+        exchange->n_sent_bytes = 0;
+        exchange->stream_ended = handlers->on_pull(handlers->context, &exchange->call, events);
+    }
+    size_t size_bytes = MIN(events->size_bytes - exchange->n_sent_bytes, max_bytes);
+    if (size_bytes == 0 && exchange->stream_ended && !events->failed)
+        return MHD_CONTENT_READER_END_OF_STREAM;
+    if (exchange->abandoned || events->failed)
+        return MHD_CONTENT_READER_END_WITH_ERROR;
+    if (size_bytes == 0) {
+        suspend(exchange);
+        return 0;
+    }
+    memcpy(out, events->data + exchange->n_sent_bytes, size_bytes);
+    exchange->n_sent_bytes += size_bytes;
+    return (ssize_t)size_bytes;
+}
+
+void call_stream(struct call *call)
+{
+    answer(call, HTTP_OK, "text/event-stream; charset=utf-8",
+           MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream, call, NULL));
+    call_add_header(call, "Cache-Control", "no-cache");
+    call_add_header(call, "X-Accel-Buffering", "no");
+}
+
+void call_wake(struct call *call)
+{
+    resume((struct exchange *)call);
+}
+
+/* Requests */
+
+static bool is_fit_to_echo(const char *id)
+{
+    if (!id || !*id || strlen(id) > MAX_REQUEST_ID_BYTES)
+        return false;
+    for (const unsigned char *c = (const unsigned char *)id; *c; c++)
+        if (*c <= ' ' || *c > '~')
+            return false;
+    return true;
+}
+
+static struct exchange *exchange_new(struct transport *transport, struct MHD_Connection *connection,
+                                     const char *method, const char *path)
+{
+    struct exchange *exchange = malloc(sizeof *exchange);
+    if (!exchange)
+        return NULL;
+    *exchange = (struct exchange){
+        .call = {.method = method, .path = path, .started_ns = (int64_t)uv_hrtime()},
+        .transport = transport,
+        .connection = connection,
+    };
+    struct call *call = &exchange->call;
+    snprintf(call->unique_id, sizeof call->unique_id, "%016" PRIx64 "%016" PRIx64, random_u64(),
+             random_u64());
+    const char *id = call_header(call, "X-Request-Id");
+    snprintf(call->request_id, sizeof call->request_id, "%s", is_fit_to_echo(id) ? id : call->unique_id);
+    LIST_INSERT_HEAD(&transport->exchanges, exchange, link);
+    return exchange;
+}
+
+static void drop_body(struct exchange *exchange)
+{
+    exchange->transport->n_body_bytes -= exchange->n_body_bytes;
+    exchange->n_body_bytes = 0;
+    buffer_free(&exchange->call.body);
+}
+
+static void refuse_large_body(struct call *call)
+{
+    struct api_error err;
+    api_error_format(&err, HTTP_CONTENT_TOO_LARGE, NULL, NULL, "the body is larger than %d MiB",
+                     MAX_BODY_BYTES >> 20);
+    call_refuse(call, &err);
+}
+
+static void collect_body(struct exchange *exchange, const char *data, size_t size_bytes)
+{
+    struct call *call = &exchange->call;
+    if (call->status != 0)
+        return;
+    buffer_append(&call->body, data, size_bytes);
+    exchange->n_body_bytes += size_bytes;
+    exchange->transport->n_body_bytes += size_bytes;
+    if (exchange->n_body_bytes > MAX_BODY_BYTES) {
+        refuse_large_body(call);
+    } else if (call->body.failed || exchange->transport->n_body_bytes > MAX_ALL_BODIES_BYTES) {
+        struct api_error err;
+        api_error_format(&err, HTTP_TOO_MANY_REQUESTS, NULL, NULL,
+                         "too many large requests are open; try again");
+        call_refuse(call, &err);
+    }
+    if (call->status != 0)
+        drop_body(exchange);
+}
+
+static enum MHD_Result queue_response(struct exchange *exchange)
+{
+    if (exchange->abandoned)
+        return MHD_NO;
+    enum MHD_Result result =
+        MHD_queue_response(exchange->connection, exchange->call.status, exchange->response);
+    MHD_destroy_response(exchange->response);
+    exchange->response = NULL;
+    return result;
+}
+
+/* An answer ahead of the body closes the connection, and a client that is still sending may never see it.
+ * So a refusal waits for the body's end, unless that is too far off or the client is waiting for leave. */
+static enum MHD_Result begin(struct exchange *exchange)
+{
+    struct call *call = &exchange->call;
+    const struct transport_handlers *handlers = &exchange->transport->handlers;
+    handlers->on_head(handlers->context, call);
+    const char *length = call_header(call, "Content-Length");
+    bool too_large = length && strtoull(length, NULL, 10) > MAX_BODY_BYTES;
+    if (too_large && call->status == 0)
+        refuse_large_body(call);
+    return too_large || (call->status != 0 && call_header(call, "Expect")) ? queue_response(exchange)
+                                                                           : MHD_YES;
+}
+
+/* Called for the headers, for each piece of the body, at its end, and after each resume until answered. */
+static enum MHD_Result on_access(void *context, struct MHD_Connection *connection, const char *path,
+                                 const char *method, const char *version, const char *data,
+                                 size_t *size_bytes, void **state)
+{
+    (void)version;
+    struct transport *transport = context;
+    struct exchange *exchange = *state;
+    if (!exchange) {
+        *state = exchange = exchange_new(transport, connection, method, path);
+        return exchange ? begin(exchange) : MHD_NO;
+    }
+    if (*size_bytes > 0) {
+        collect_body(exchange, data, *size_bytes);
+        *size_bytes = 0;
+        return MHD_YES;
+    }
+    if (!exchange->has_body && exchange->call.status == 0)
+        transport->handlers.on_body(transport->handlers.context, &exchange->call);
+    exchange->has_body = true;
+    if (exchange->call.status != 0 || exchange->abandoned)
+        return queue_response(exchange);
+    suspend(exchange);
+    return MHD_YES;
+}
+
+static void on_completed(void *context, struct MHD_Connection *connection, void **state,
+                         enum MHD_RequestTerminationCode code)
+{
+    (void)connection;
+    struct transport *transport = context;
+    struct exchange *exchange = *state;
+    if (!exchange)
+        return;
+    /* Clients may leave as soon as they have read a stream's last event, ahead of the end of its framing. */
+    bool delivered = code == MHD_REQUEST_TERMINATED_COMPLETED_OK ||
+                     (exchange->stream_ended && exchange->n_sent_bytes == exchange->events.size_bytes);
+    transport->handlers.on_end(transport->handlers.context, &exchange->call, delivered);
+    if (exchange->watched)
+        epoll_ctl(transport->hangups_fd, EPOLL_CTL_DEL, socket_of(exchange), NULL);
+    if (exchange->response)
+        MHD_destroy_response(exchange->response);
+    drop_body(exchange);
+    buffer_free(&exchange->events);
+    LIST_REMOVE(exchange, link);
+    free(exchange);
+    *state = NULL;
+}
+
+/* Opening and closing */
+
+static void start_handles(struct transport *transport, uv_loop_t *loop)
+{
+    int daemon_fd = MHD_get_daemon_info(transport->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+    uv_poll_init(loop, &transport->daemon_poll, daemon_fd);
+    uv_poll_init(loop, &transport->hangups_poll, transport->hangups_fd);
+    uv_timer_init(loop, &transport->timeout);
+    uv_idle_init(loop, &transport->run_soon);
+    transport->daemon_poll.data = transport->hangups_poll.data = transport;
+    transport->timeout.data = transport->run_soon.data = transport;
+    uv_poll_start(&transport->daemon_poll, UV_READABLE, on_readable);
+    uv_poll_start(&transport->hangups_poll, UV_READABLE, on_hangups);
+}
+
+int transport_open(struct transport **out, uv_loop_t *loop, const char *host, int port,
+                   const struct transport_handlers *handlers, struct error *err)
+{
+    struct transport *transport = calloc(1, sizeof *transport);
+    if (!transport)
+        return error_set(err, ENOMEM, "out of memory");
+    transport->handlers = *handlers;
+    int rc = 0;
+    transport->hangups_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (transport->hangups_fd < 0) {
+        rc = error_set(err, errno, "cannot create an epoll set: %m");
+        goto free_transport;
+    }
+    int listen_fd = listen_open(host, port, transport->url, err);
+    if (listen_fd < 0) {
+        rc = listen_fd;
+        goto close_hangups;
+    }
+    /* clang-format off */
+    transport->daemon = MHD_start_daemon(
+        MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_access, transport,
+        MHD_OPTION_LISTEN_SOCKET, listen_fd, /* The daemon closes it. */
+        MHD_OPTION_CONNECTION_LIMIT, listen_raise_connection_limit(),
+        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_TIMEOUT_S,
+        MHD_OPTION_NOTIFY_COMPLETED, on_completed, transport,
+        MHD_OPTION_END);
+    /* clang-format on */
+    if (!transport->daemon) {
+        rc = error_set(err, EIO, "cannot start the HTTP server on %s", transport->url);
+        goto close_hangups;
+    }
+    start_handles(transport, loop);
+    *out = transport;
+    return 0;
+
+close_hangups:
+    close(transport->hangups_fd);
+free_transport:
+    free(transport);
+    return rc;
+}
+
+static void on_handle_closed(uv_handle_t *handle)
+{
+    struct transport *transport = handle->data;
+    if (--transport->n_open_handles == 0)
+        free(transport);
+}
+
+static void close_handle(struct transport *transport, void *handle)
+{
+    transport->n_open_handles++;
+    uv_close(handle, on_handle_closed);
+}
+
+void transport_close(struct transport *transport)
+{
+    /* MHD_stop_daemon() aborts if a connection is suspended. */
+    for (struct exchange *exchange = LIST_FIRST(&transport->exchanges); exchange;
+         exchange = LIST_NEXT(exchange, link))
+        abandon(exchange);
+    close_handle(transport, &transport->daemon_poll);
+    close_handle(transport, &transport->hangups_poll);
+    close_handle(transport, &transport->timeout);
+    close_handle(transport, &transport->run_soon);
+    MHD_stop_daemon(transport->daemon);
+    close(transport->hangups_fd);
+}
+
+const char *transport_url(const struct transport *transport)
+{
+    return transport->url;
+}

@@ -1,0 +1,378 @@
+#include "server/options.h"
+
+#include "base/macros.h"
+#include "proto/json_write.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_PORT = 8000, DEFAULT_MAX_QUEUE = 1024, DEFAULT_SHUTDOWN_TIMEOUT_S = 30, MAX_NAME_BYTES = 64 };
+
+struct flag;
+
+/* Checks `text` and stores it. The message need not name the flag. */
+typedef int parser(const struct flag *flag, const char *text, void *field, struct error *err);
+
+struct flag {
+    const char *name;
+    const char
+        *value; /* What --help shows; for a choice, the words in the order of its enum. NULL for a switch. */
+    parser *parse;
+    size_t offset;
+    const char *help;
+    double min, max;
+};
+
+/* Values */
+
+static int parse_string(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    (void)flag, (void)err;
+    *(const char **)field = text;
+    return 0;
+}
+
+/* As in vLLM, k and m are powers of 1000 and K and M of 1024. */
+static int read_count(const struct flag *flag, const char *text, int64_t *out, struct error *err)
+{
+    char *end;
+    double count = strtod(text, &end);
+    const char *suffixes = "kKmM", *suffix = *end && !end[1] ? strchr(suffixes, *end) : NULL;
+    if (suffix)
+        count *= (const double[]){1e3, 0x1p10, 1e6, 0x1p20}[suffix - suffixes];
+    if (!isdigit((unsigned char)*text) || (*end && !suffix) || fabs(count - round(count)) > 1e-6 ||
+        count < flag->min || count > flag->max)
+        return error_set(err, EINVAL, "expected a whole number from %.0f to %.0f, not '%s'", flag->min,
+                         flag->max, text);
+    *out = llround(count);
+    return 0;
+}
+
+static int parse_int64(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    return read_count(flag, text, field, err);
+}
+
+static int parse_int32(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    int64_t count = 0;
+    int rc = read_count(flag, text, &count, err);
+    if (rc == 0)
+        *(int32_t *)field = (int32_t)count;
+    return rc;
+}
+
+static int parse_real(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    char *end;
+    double real = strtod(text, &end);
+    if (*end || !(real >= flag->min && real <= flag->max))
+        return error_set(err, EINVAL, "expected a number from %g to %g, not '%s'", flag->min, flag->max,
+                         text);
+    *(double *)field = real;
+    return 0;
+}
+
+/* The place of `text` among words that are joined by |, or -1. */
+static int find_word(const char *words, const char *text)
+{
+    for (int index = 0;; index++) {
+        size_t size_bytes = strcspn(words, "|");
+        if (strlen(text) == size_bytes && strncasecmp(words, text, size_bytes) == 0)
+            return index;
+        if (!words[size_bytes])
+            return -1;
+        words += size_bytes + 1;
+    }
+}
+
+static int parse_enum(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    int index = find_word(flag->value, text);
+    if (index < 0)
+        return error_set(err, EINVAL, "expected %s, not '%s'", flag->value, text);
+    *(int *)field = index;
+    return 0;
+}
+
+/* A switch, or a choice between two words. */
+static int parse_bool(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    const char *words = flag->value ? flag->value : "0|1|false|true|no|yes|off|on";
+    int index = find_word(words, text);
+    if (index < 0)
+        return error_set(err, EINVAL, "expected %s, not '%s'", words, text);
+    *(bool *)field = index % 2;
+    return 0;
+}
+
+static int parse_opposite(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    int rc = parse_bool(flag, text, field, err);
+    *(bool *)field = !*(bool *)field;
+    return rc;
+}
+
+static int parse_device(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    struct device_choice *choice = field;
+    int kind = find_word("auto|cpu|cuda", text);
+    int64_t index = 0;
+    if (kind < 0 && (strncmp(text, "cuda:", 5) != 0 || read_count(flag, text + 5, &index, err) < 0))
+        return error_set(err, EINVAL, "expected %s, not '%s'", flag->value, text);
+    *choice = (struct device_choice){kind < 0 ? DEVICE_CHOICE_CUDA : kind, (int)index};
+    return 0;
+}
+
+static int add_model_name(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    (void)flag;
+    struct model_names *served = field;
+    if (served->n_names == MAX_MODEL_NAMES)
+        return error_set(err, EINVAL, "there may be %d names at most", MAX_MODEL_NAMES);
+    if (!utf8_is_valid(text, strlen(text)))
+        return error_set(err, EINVAL, "the name is not UTF-8");
+    served->names[served->n_names++] = text;
+    return 0;
+}
+
+static int parse_key(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    (void)flag;
+    size_t size_bytes = 0;
+    while (isgraph((unsigned char)text[size_bytes]))
+        size_bytes++;
+    if (text[size_bytes] || size_bytes == 0 || size_bytes > MAX_API_KEY_BYTES)
+        return error_set(err, EINVAL, "a key must be 1 to %d ASCII characters, without spaces",
+                         MAX_API_KEY_BYTES);
+    memcpy(field, text, size_bytes + 1);
+    return 0;
+}
+
+/* Editors put a byte order mark before the key, and a line's end after it. */
+static int parse_key_file(const struct flag *flag, const char *path, void *field, struct error *err)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return error_set(err, errno, "cannot open %s: %m", path);
+    char text[2 * MAX_API_KEY_BYTES];
+    size_t size_bytes = fread(text, 1, sizeof text - 1, file);
+    int code = ferror(file) ? errno : 0;
+    fclose(file);
+    if (code != 0)
+        return error_set(err, code, "cannot read %s: %m", path);
+    if (memchr(text, '\0', size_bytes))
+        return error_set(err, EINVAL, "%s is not plain text; save it as UTF-8", path);
+    while (size_bytes > 0 && isspace((unsigned char)text[size_bytes - 1]))
+        size_bytes--;
+    text[size_bytes] = '\0';
+    return parse_key(flag, strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text, field, err);
+}
+
+/* Flags */
+
+#define AT(member) offsetof(struct options, member)
+
+/* clang-format off */
+static const struct flag flags[] = {
+    {"model", "MODEL", parse_string, AT(model),
+     .help = "Another way to give MODEL."},
+    {"revision", "REVISION", parse_string, AT(revision),
+     .help = "The branch, tag or commit of a hub name. Default: main."},
+    {"served-model-name", "NAME...", add_model_name, AT(served),
+     .help = "The names that requests may use; replies carry the first. Default: MODEL."},
+    {"chat-template", "FILE|TEXT", parse_string, AT(chat_template),
+     .help = "A Jinja template in place of the model's own."},
+    {"load-format", "auto|dummy", parse_bool, AT(model_options.dummy_weights),
+     .help = "dummy makes random weights from config.json alone, for benchmarks."},
+
+    {"host", "ADDRESS", parse_string, AT(host),
+     .help = "Where to listen. Default: 127.0.0.1."},
+    {"port", "N", parse_int32, AT(port), .max = 65535,
+     .help = "0 takes any free port. Default: 8000."},
+    {"api-key", "KEY", parse_key, AT(api_key),
+     .help = "Require this bearer token, except on /health, /livez and /metrics."},
+    {"api-key-file", "FILE", parse_key_file, AT(api_key),
+     .help = "Read the key from a file, which keeps it out of the process list."},
+
+    {"device", "auto|cpu|cuda[:N]", parse_device, AT(device), .max = 1023,
+     .help = "auto takes the first GPU if it is usable, and else the CPU."},
+    {"quantization", "auto|fp8|none", parse_enum, AT(model_options.quantization),
+     .help = "auto is FP8 on a GPU, and the checkpoint's own type on the CPU."},
+    {"attention-backend", "auto|dense|infllm-v2", parse_enum, AT(model_options.attention),
+     .help = "auto is what the model was trained for. infllm-v2 also works on a dense model."},
+    {"sparse-order", "auto|query|fsa", parse_enum, AT(model_options.sparse_order),
+     .help = "The loop order of sparse attention. auto takes the faster."},
+    {"sparse-topk", "BLOCKS", parse_int32, AT(model_options.sparse_topk), .min = 1, .max = INT32_MAX,
+     .help = "Blocks that a token picks by score. Default: sparse_config's."},
+    {"sparse-window", "TOKENS", parse_int32, AT(model_options.sparse_window), .min = 1, .max = INT32_MAX,
+     .help = "Recent tokens that are always read. Default: sparse_config's."},
+    {"dense-len", "TOKENS", parse_int32, AT(model_options.dense_len), .max = INT32_MAX,
+     .help = "Keep attention dense until a sequence is this long. Default: 0."},
+
+    {"max-model-len", "TOKENS", parse_int32, AT(limits.max_model_len), .min = 1, .max = INT32_MAX,
+     .help = "The longest prompt and answer together. Default: the model's own."},
+    {"max-num-seqs", "N", parse_int32, AT(limits.max_num_seqs), .min = 1, .max = INT32_MAX,
+     .help = "Requests that run at once."},
+    {"max-num-batched-tokens", "TOKENS", parse_int32, AT(limits.max_num_batched_tokens), .min = 1, .max = INT32_MAX,
+     .help = "Prompt tokens in one step."},
+    {"max-queue", "N", parse_int32, AT(limits.max_queue), .max = 1 << 20,
+     .help = "Requests that may wait; more get 429. Default: 1024."},
+    {"kv-cache-tokens", "TOKENS", parse_int64, AT(limits.kv_cache_tokens), .min = 1, .max = 0x1p36,
+     .help = "The KV cache's size. Default on a GPU: what the next flag leaves."},
+    {"gpu-memory-utilization", "SHARE", parse_real, AT(limits.gpu_memory_utilization), .min = 0.01, .max = 1,
+     .help = "The share of the GPU's memory that may be in use."},
+    {"enable-prefix-caching", NULL, parse_opposite, AT(limits.no_prefix_caching),
+     .help = "Reuse the KV cache of prompts that begin alike. The default."},
+    {"no-enable-prefix-caching", NULL, parse_bool, AT(limits.no_prefix_caching),
+     .help = "Compute every prompt in full."},
+
+    {"shutdown-timeout", "SECONDS", parse_real, AT(shutdown_timeout_s), .max = 86400,
+     .help = "How long open requests may go on after SIGTERM. Default: 30."},
+    {"stall-timeout", "SECONDS", parse_real, AT(stall_timeout_s), .min = 0.1, .max = 86400,
+     .help = "A step this long means a stuck engine. Default: 60 on a GPU, 600 on the CPU."},
+};
+/* clang-format on */
+
+void options_print_help(FILE *out)
+{
+    fputs("Usage: skimd serve MODEL [flags]\n"
+          "       skimd --help | --version\n\n"
+          "Serves MODEL, a Hugging Face folder or hub name, behind an OpenAI-compatible API.\n\n",
+          out);
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LEN(flags); flag++)
+        fprintf(out, "  --%s%s%s\n        %s\n", flag->name, flag->value ? " " : "",
+                flag->value ? flag->value : "", flag->help);
+    fputs("\nEach flag can also be set in the environment: --max-model-len as SKIMD_MAX_MODEL_LEN.\n"
+          "Counts may end in k or m (powers of 1000), or K or M (powers of 1024).\n",
+          out);
+}
+
+/* Parsing */
+
+struct parse {
+    struct options *options;
+    bool given[sizeof(struct options)]; /* By the field's offset, since two flags may share a field. */
+    struct error *err;
+};
+
+/* vLLM takes underscores for hyphens, so scripts have them. */
+static const struct flag *find_flag(const char *name, size_t size_bytes)
+{
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LEN(flags); flag++) {
+        size_t i = 0;
+        while (i < size_bytes && flag->name[i] == (name[i] == '_' ? '-' : name[i]))
+            i++;
+        if (i == size_bytes && !flag->name[i])
+            return flag;
+    }
+    return NULL;
+}
+
+static int set(struct parse *parse, const struct flag *flag, const char *text)
+{
+    if (!text || !*text)
+        return error_set(parse->err, EINVAL, "needs a value");
+    return flag->parse(flag, text, (char *)parse->options + flag->offset, parse->err);
+}
+
+static bool is_value(const char *word)
+{
+    return word && strncmp(word, "--", 2) != 0;
+}
+
+/* Reads the flag that *words points at, and leaves it at the last word used. The list ends with NULL. */
+static int read_flag(struct parse *parse, char *const **words)
+{
+    const char *word = **words, *equals = strchrnul(word, '=');
+    const struct flag *flag = word[1] == '-' ? find_flag(word + 2, (size_t)(equals - word - 2)) : NULL;
+    if (!flag)
+        return error_set(parse->err, EINVAL, "there is no flag %.*s; see skimd --help", (int)(equals - word),
+                         word);
+    parse->given[flag->offset] = true;
+    int rc = set(parse, flag,
+                 *equals                 ? equals + 1
+                 : !flag->value          ? "true"
+                 : is_value((*words)[1]) ? *++*words
+                                         : NULL);
+    /* Until MODEL has been given, a further word is that and not another name. */
+    while (rc == 0 && flag->parse == add_model_name && parse->options->model && is_value((*words)[1]))
+        rc = set(parse, flag, *++*words);
+    return rc < 0 ? error_wrap(parse->err, "--%s", flag->name) : 0;
+}
+
+static int read_words(struct parse *parse, char *const *words)
+{
+    for (; *words; words++) {
+        if (**words == '-') {
+            if (read_flag(parse, &words) < 0)
+                return error_status(parse->err);
+        } else if (parse->options->model) {
+            return error_set(parse->err, EINVAL, "unexpected '%s': the model is already %s", *words,
+                             parse->options->model);
+        } else {
+            parse->options->model = *words;
+            parse->given[AT(model)] = true;
+        }
+    }
+    return 0;
+}
+
+static int read_environment(struct parse *parse)
+{
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LEN(flags); flag++) {
+        char name[MAX_NAME_BYTES];
+        snprintf(name, sizeof name, "SKIMD_%s", flag->name);
+        for (char *c = name; *c; c++)
+            *c = *c == '-' ? '_' : (char)toupper((unsigned char)*c);
+        const char *text = getenv(name);
+        if (!text || !*text || parse->given[flag->offset])
+            continue;
+        /* Kubernetes sets SKIMD_PORT=tcp://... in every pod near a service named skimd. */
+        if (flag->offset == AT(port) && strncmp(text, "tcp://", 6) == 0)
+            continue;
+        if (set(parse, flag, text) < 0)
+            return error_wrap(parse->err, "%s", name);
+    }
+    return 0;
+}
+
+static enum command find_command(int argc, char *const *argv)
+{
+    for (int i = 1; i < argc; i++) {
+        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0 ||
+            (i == 1 && strcmp(argv[i], "help") == 0))
+            return COMMAND_HELP;
+        if (strcmp(argv[i], "--version") == 0)
+            return COMMAND_VERSION;
+    }
+    return COMMAND_SERVE;
+}
+
+int options_parse(struct options *out, int argc, char *const *argv, struct error *err)
+{
+    *out = (struct options){
+        .command = find_command(argc, argv),
+        .host = "127.0.0.1",
+        .port = DEFAULT_PORT,
+        .limits.max_queue = DEFAULT_MAX_QUEUE,
+        .shutdown_timeout_s = DEFAULT_SHUTDOWN_TIMEOUT_S,
+    };
+    if (out->command != COMMAND_SERVE)
+        return 0;
+    if (argc < 2 || strcmp(argv[1], "serve") != 0)
+        return error_set(err, EINVAL, "usage: skimd serve MODEL [flags]; see skimd --help");
+    struct parse parse = {.options = out, .err = err};
+    if (read_words(&parse, argv + 2) < 0 || read_environment(&parse) < 0)
+        return error_status(err);
+    if (!out->model || !*out->model)
+        return error_set(err, EINVAL,
+                         "which model? Give a Hugging Face folder or hub name: skimd serve MODEL");
+    if (out->served.n_names == 0 && add_model_name(NULL, out->model, &out->served, err) < 0)
+        return error_set(err, EINVAL, "the model's path is not UTF-8; give it a --served-model-name");
+    return 0;
+}

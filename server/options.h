@@ -1,0 +1,38 @@
+/* options: the command line, and SKIMD_<FLAG> in the environment for each flag that it leaves out. */
+#pragma once
+#include "server/engine/engine.h"
+#include "server/model/model.h"
+
+#include <stdio.h>
+
+enum { MAX_MODEL_NAMES = 16, MAX_API_KEY_BYTES = 1024 };
+
+enum command { COMMAND_SERVE, COMMAND_HELP, COMMAND_VERSION };
+
+struct device_choice {
+    enum { DEVICE_CHOICE_AUTO, DEVICE_CHOICE_CPU, DEVICE_CHOICE_CUDA } kind;
+    int index; /* Of the GPU. */
+};
+
+struct model_names {
+    const char *names[MAX_MODEL_NAMES];
+    size_t n_names; /* At least 1. */
+};
+
+/* The strings point into argv and the environment, and are NULL when not given. */
+struct options {
+    enum command command;
+    const char *model, *revision, *chat_template;
+    struct model_names served;
+    const char *host;
+    int32_t port;
+    char api_key[MAX_API_KEY_BYTES + 1]; /* Empty without one. */
+    struct device_choice device;
+    struct model_options model_options;
+    struct engine_limits limits;
+    double shutdown_timeout_s;
+    double stall_timeout_s; /* 0 leaves it to the kind of device. */
+};
+
+int options_parse(struct options *out, int argc, char *const *argv, struct error *err);
+void options_print_help(FILE *out);
