@@ -190,3 +190,5 @@ struct sample_params {
     const struct sample_row *rows; /* [n_rows] */
     int32_t n_rows, vocab_size;
 };
+
+enum { MAX_VOCAB_SIZE = 400000 }; /* A GPU keeps a row's logits on the chip. */

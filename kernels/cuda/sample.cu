@@ -25,6 +25,7 @@ struct sample_shared {
     uint64_t partials[2][BLOCKS * WARPS]; /* Reductions use the two by turns, which saves a barrier. */
     mbarrier loaded;
 };
+static_assert(sizeof(sample_shared) + MAX_VOCAB_SIZE / BLOCKS * sizeof(float) <= MAX_SHARED_BYTES);
 
 /* An integer that orders as the value does, the same for both zeros. */
 __device__ __forceinline__ uint32_t rank_of(float value)
@@ -314,7 +315,7 @@ void cuda_sample(device *base, const sample_params *params)
     const sample_params &p = *params;
     const int slice_tokens = 4 * CEIL_DIV(p.vocab_size, 4 * BLOCKS);
     const int shared_bytes = int(sizeof(sample_shared) + slice_tokens * sizeof(float));
-    assert(p.n_rows > 0 && p.logits.type == DTYPE_F32 && shared_bytes <= MAX_SHARED_BYTES);
+    assert(p.n_rows > 0 && p.logits.type == DTYPE_F32 && p.vocab_size <= MAX_VOCAB_SIZE);
     cuda_device::of(base).launch<sample_kernel>({dim3(p.n_rows * BLOCKS), THREADS, shared_bytes, BLOCKS}, p,
                                                 slice_tokens);
 }

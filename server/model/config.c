@@ -11,7 +11,6 @@ enum {
     MAX_LAYERS = 1024,
     MAX_HEADS = 256,
     MAX_INTERMEDIATE_SIZE = 1 << 17,
-    MAX_VOCAB_SIZE = 1 << 21,
 };
 
 static bool is(const char *string, const char *other)
