@@ -1,18 +1,15 @@
 """Scores a text with skimd in each number format and kind of attention, beside transformers in fp32."""
 
 import argparse
-import json
 import math
-from contextlib import closing
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.bench.daemon import launch
+from tests.e2e.server import Server
 from tests.paths import OPTICKS, REAL_MODEL
 
 MAX_LOGPROB_ERROR = 0.05  # Of bf16, in the mean.
@@ -58,13 +55,8 @@ def score_with_skimd(
         quantization,
         *(attention or ["--attention-backend", "dense"]),
     ]
-    flags += ["--max-model-len", str(len(tokens)), "--kv-cache-tokens", str(2 * len(tokens))]
-    body = json.dumps({"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 0})
-    with launch(model, flags) as daemon, closing(HTTPConnection("127.0.0.1", daemon.port)) as connection:
-        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-        reply = json.load(connection.getresponse())
-    if "error" in reply:
-        raise RuntimeError(reply["error"]["message"])
+    with Server(model, *flags, "--max-model-len", len(tokens)) as server:
+        reply = server.ask("/v1/completions", prompt=tokens, echo=True, logprobs=0, max_tokens=0)
     return Scores(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from tests.bench import abi, attention, gemm
-from tests.bench.daemon import Daemon, launch
 from tests.bench.harness import Figures, Harness, WrongResultError
 from tests.bench.shape import Shape
+from tests.e2e.server import Server
 
 SPARE_TOKENS = 2048  # Room for the output.
 N_TIMED_STEPS = 256
@@ -42,7 +42,8 @@ def write_weights(path: Path, shape: Shape) -> None:
 
 
 @contextmanager
-def serving(harness: Harness, length: int, from_files: bool = False) -> Iterator[Daemon]:
+def serving(harness: Harness, length: int, from_files: bool = False) -> Iterator[tuple[Server, float]]:
+    """Gives the daemon, and the seconds from its launch until it was ready."""
     harness.release_memory()
     with tempfile.TemporaryDirectory(prefix="skimd-bench-") as name:
         folder = Path(name)
@@ -53,8 +54,9 @@ def serving(harness: Harness, length: int, from_files: bool = False) -> Iterator
             write_weights(folder / "model.safetensors", harness.shape)
         else:
             flags += ["--load-format", "dummy"]
-        with launch(name, flags) as daemon:
-            yield daemon
+        launch = time.perf_counter()
+        with Server(folder, *flags, env={"SKIMD_KV_CACHE_TOKENS": ""}) as daemon:  # The default pool.
+            yield daemon, time.perf_counter() - launch
 
 
 def request(shape: Shape, length: int, n_tokens: int) -> bytes:
@@ -83,7 +85,7 @@ def parse(pieces: list[tuple[float, bytes]], n_tokens: int) -> Arrivals:
     return arrivals
 
 
-def generate(daemon: Daemon, shape: Shape, n_clients: int, length: int, n_tokens: int) -> list[Arrivals]:
+def generate(daemon: Server, shape: Shape, n_clients: int, length: int, n_tokens: int) -> list[Arrivals]:
     """Streams distinct prompts at once. Replies are parsed afterwards, lest Python be what is measured."""
     requests = [request(shape, length, n_tokens) for _ in range(n_clients)]
     replies: list[list[tuple[float, bytes]]] = [[] for _ in requests]
@@ -108,7 +110,7 @@ def decode(n_seqs: int, length: int, harness: Harness) -> Figures:
     shape = harness.shape
     floor_s = shape.step_read_bytes(n_seqs, length) / harness.bytes_per_s
     head_start = (n_seqs - 1) * math.ceil(length / shape.chunk_rows)  # Steps while the others prefill.
-    with serving(harness, length) as daemon:
+    with serving(harness, length) as (daemon, _):
         streams = generate(daemon, shape, n_seqs, length, head_start + N_TIMED_STEPS)
     start, end = max(arrivals[0] for arrivals in streams), min(arrivals[-1] for arrivals in streams)
     n_tokens = sum(start < when <= end for arrivals in streams for when in arrivals)
@@ -118,7 +120,7 @@ def decode(n_seqs: int, length: int, harness: Harness) -> Figures:
 
 
 def first_token(length: int, harness: Harness) -> Figures:
-    with serving(harness, length) as daemon:
+    with serving(harness, length) as (daemon, _):
         return Figures(generate(daemon, harness.shape, 1, length, 1)[0][0])
 
 
@@ -130,7 +132,7 @@ def first_token_peer(length: int, harness: Harness) -> float:
 
 
 def throughput(n_clients: int, length: int, harness: Harness) -> Figures:
-    with serving(harness, length) as daemon:
+    with serving(harness, length) as (daemon, _):
         streams = generate(daemon, harness.shape, n_clients, length, length)
     prefill_s = max(arrivals[0] for arrivals in streams)
     total_s = max(arrivals[-1] for arrivals in streams)
@@ -140,6 +142,6 @@ def throughput(n_clients: int, length: int, harness: Harness) -> Figures:
 
 
 def start(length: int, harness: Harness) -> Figures:
-    with serving(harness, length, from_files=True) as daemon:
+    with serving(harness, length, from_files=True) as (daemon, start_s):
         generate(daemon, harness.shape, 1, abi.PAGE_TOKENS, 2)
-        return Figures(daemon.start_s)
+        return Figures(start_s)
