@@ -40,7 +40,7 @@ has_nvcc() { command -v nvcc >/dev/null; }
 can_use_gpu() {
     [[ $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) == *9.0* ]] || return 1
     has_nvcc && return
-    say "There is a Hopper GPU here but no nvcc, so skimd is built for the CPU alone."
+    say "There is a Hopper GPU here but no nvcc."
     say "To use the GPU, add NVIDIA's repository as https://developer.nvidia.com/cuda-downloads describes,"
     say "run 'sudo apt-get install cuda-toolkit-13-0', and run this script again."
     return 1
