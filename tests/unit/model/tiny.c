@@ -1,0 +1,190 @@
+#include "tests/unit/model/tiny.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "kernels/draw.h"
+#include "tests/unit/model/folder.h"
+
+enum { MAX_TINY_SHARDS = 4 };
+
+struct writer {
+    struct tiny_format format;
+    json_t *headers[MAX_TINY_SHARDS];
+    struct buffer data[MAX_TINY_SHARDS];
+    json_t *weight_map;
+};
+
+struct model_config tiny_config(const struct model_options *options)
+{
+    struct model_config config;
+    struct error err;
+    if (model_config_read(&config, folder, options, &err) < 0)
+        fail_msg("%s", err.message);
+    return config;
+}
+
+/* A power of two that makes a matrix about keep the variance of its input. */
+static float unit_of(int32_t n_columns)
+{
+    return exp2f(-roundf(log2f(9 * sqrtf(n_columns))));
+}
+
+/* Multiples of the unit up to 15, which fit FP8's four significant bits. Norm weights lie around 1. */
+float *tiny_values(const char *name, int32_t n_rows, int32_t n_columns)
+{
+    uint64_t key = 0;
+    for (const char *c = name; *c; c++)
+        key = draw_bits(key, *c);
+    float centre = strstr(name, "norm") ? 1 : 0;
+    float unit = n_columns == 1 ? 0x1p-5f : unit_of(n_columns);
+    float *values = calloc((size_t)n_rows * n_columns, sizeof *values);
+    for (int32_t i = 0; i < n_rows * n_columns; i++)
+        values[i] = centre + unit * ((int)(draw_bits(key, i) % 31) - 15);
+    return values;
+}
+
+static const char *shard_name(const struct writer *writer, size_t shard)
+{
+    static const char *const names[MAX_TINY_SHARDS] = {"a.safetensors", "b.safetensors", "c.safetensors",
+                                                       "d.safetensors"};
+    return writer->format.n_shards ? names[shard] : "model.safetensors";
+}
+
+static void append_value(struct buffer *data, enum dtype type, float value)
+{
+    uint32_t code = type == DTYPE_F32   ? float_to_bits(value)
+                    : type == DTYPE_F16 ? f16_from_float(value)
+                    : type == DTYPE_FP8 ? fp8_from_float(value)
+                                        : bf16_from_float(value);
+    buffer_append(data, &code, dtype_size_bytes(type));
+}
+
+/* Tensors go to the shards in turn, so a weight and its scales are in different files. */
+static void store(struct writer *writer, const char *name, enum dtype type, const float *values,
+                  int32_t n_rows, int32_t n_columns)
+{
+    static const char *const types[] = {
+        [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_F32] = "F32", [DTYPE_FP8] = "F8_E4M3"};
+    if (writer->format.omitted && strcmp(name, writer->format.omitted) == 0)
+        return;
+    size_t shard = json_object_size(writer->weight_map) % MAX(writer->format.n_shards, 1);
+    struct buffer *data = &writer->data[shard];
+    int begin = (int)data->size_bytes;
+    for (int32_t i = 0; i < n_rows * n_columns; i++)
+        append_value(data, type, values[i]);
+    json_t *shape = json_pack(n_columns > 1 ? "[ii]" : n_rows > 1 ? "[i]" : "[]", n_rows, n_columns);
+    json_object_set_new(writer->headers[shard], name,
+                        json_pack("{sssos[ii]}", "dtype", types[type], "shape", shape, "data_offsets", begin,
+                                  (int)data->size_bytes));
+    json_object_set_new(writer->weight_map, name, json_string(shard_name(writer, shard)));
+}
+
+/* Scales are powers of two that differ between neighbours, so a misplaced one shows. */
+static void store_fp8(struct writer *writer, const char *name, float *values, int32_t n, int32_t k)
+{
+    enum scale_kind kind = writer->format.scales;
+    int32_t tile_rows = kind == SCALES_PER_ROW ? 1 : kind == SCALES_PER_BLOCK ? SCALE_GROUP : n;
+    int32_t tile_columns = kind == SCALES_PER_BLOCK ? SCALE_GROUP : k;
+    int32_t n_rows = CEIL_DIV(n, tile_rows), n_columns = CEIL_DIV(k, tile_columns);
+    float *scales = calloc((size_t)n_rows * n_columns, sizeof *scales);
+    for (int32_t i = 0; i < n_rows * n_columns; i++)
+        scales[i] = ldexpf(unit_of(k), -(int)(draw_bits(json_object_size(writer->weight_map), i) % 5));
+    for (int32_t i = 0; i < n * k; i++)
+        values[i] /= scales[i / k / tile_rows * n_columns + i % k / tile_columns];
+    store(writer, name, DTYPE_FP8, values, n, k);
+
+    char scale_name[160];
+    snprintf(scale_name, sizeof scale_name, "%s_scale%s", name, kind == SCALES_PER_BLOCK ? "_inv" : "");
+    store(writer, scale_name, writer->format.scale_type, scales, n_rows, n_columns);
+    free(scales);
+}
+
+static void add(struct writer *writer, const char *name, int32_t n_rows, int32_t n_columns)
+{
+    const struct tiny_format *format = &writer->format;
+    bool quantised = (strstr(name, "proj.weight") || strstr(name, "lm_head")) &&
+                     !(format->unquantised && strstr(name, format->unquantised));
+    float *values = tiny_values(name, n_rows, n_columns);
+    if (format->type == DTYPE_FP8 && quantised)
+        store_fp8(writer, name, values, n_rows, n_columns);
+    else
+        store(writer, name, format->type == DTYPE_FP8 ? DTYPE_BF16 : format->type, values, n_rows, n_columns);
+    free(values);
+}
+
+static void add_layer(struct writer *writer, const struct model_config *config, int32_t layer)
+{
+    int32_t hidden = config->hidden_size, width = config->intermediate_size, dim = config->attention.head_dim;
+    int32_t q = config->attention.n_heads * dim, kv = config->attention.n_kv_heads * dim;
+    const struct {
+        const char *name;
+        int32_t n_rows, n_columns;
+        bool present;
+    } tensors[] = {
+        {"input_layernorm.weight", hidden, 1, true},
+        {"self_attn.q_proj.weight", q, hidden, true},
+        {"self_attn.k_proj.weight", kv, hidden, true},
+        {"self_attn.v_proj.weight", kv, hidden, true},
+        {"self_attn.o_proj.weight", hidden, q, true},
+        {"self_attn.q_proj.bias", q, 1, config->qkv_bias},
+        {"self_attn.k_proj.bias", kv, 1, config->qkv_bias},
+        {"self_attn.v_proj.bias", kv, 1, config->qkv_bias},
+        {"self_attn.o_proj.bias", hidden, 1, config->o_bias},
+        {"self_attn.q_norm.weight", dim, 1, config->qk_norm},
+        {"self_attn.k_norm.weight", dim, 1, config->qk_norm},
+        {"post_attention_layernorm.weight", hidden, 1, true},
+        {"mlp.gate_proj.weight", width, hidden, true},
+        {"mlp.up_proj.weight", width, hidden, true},
+        {"mlp.down_proj.weight", hidden, width, true},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(tensors); i++) {
+        char name[128];
+        snprintf(name, sizeof name, "model.layers.%d.%s", layer, tensors[i].name);
+        if (tensors[i].present)
+            add(writer, name, tensors[i].n_rows, tensors[i].n_columns);
+    }
+}
+
+static void finish_shard(struct writer *writer, size_t shard)
+{
+    char *header = json_dumps(writer->headers[shard], 0);
+    uint64_t header_bytes = strlen(header);
+    struct buffer file = {0};
+    buffer_append(&file, &header_bytes, sizeof header_bytes);
+    buffer_append_string(&file, header);
+    buffer_append(&file, writer->data[shard].data, writer->data[shard].size_bytes);
+    folder_write(shard_name(writer, shard), file.data, file.size_bytes);
+    buffer_free(&file);
+    free(header);
+    buffer_free(&writer->data[shard]);
+    json_decref(writer->headers[shard]);
+}
+
+void tiny_write(const char *config_changes, struct tiny_format format)
+{
+    folder_clear();
+    folder_write_config(config_changes);
+    const struct model_config config = tiny_config(&(struct model_options){0});
+    int32_t n_files = MAX(format.n_shards, 1);
+    struct writer writer = {.format = format, .weight_map = json_object()};
+    for (int32_t i = 0; i < n_files; i++)
+        writer.headers[i] = json_pack("{s{ss}}", "__metadata__", "format", "pt");
+
+    add(&writer, "model.embed_tokens.weight", config.info.vocab_size, config.hidden_size);
+    for (int32_t i = 0; i < config.n_layers; i++)
+        add_layer(&writer, &config, i);
+    add(&writer, "model.norm.weight", config.hidden_size, 1);
+    if (!config.tied_head)
+        add(&writer, "lm_head.weight", config.info.vocab_size, config.hidden_size);
+    if (format.extra)
+        store(&writer, format.extra, DTYPE_F32, &(float){1}, 1, 1);
+
+    for (int32_t i = 0; i < n_files; i++)
+        finish_shard(&writer, i);
+    json_t *index = json_pack("{so}", "weight_map", writer.weight_map);
+    if (format.n_shards)
+        assert_int_equal(json_dump_file(index, folder_path("model.safetensors.index.json"), 0), 0);
+    json_decref(index);
+}
