@@ -20,7 +20,8 @@ void error_prepend(struct error *err, const char *format, ...) __attribute__((fo
 /* Always negative, in a way that compilers and analysers can see. */
 static inline int error_status(const struct error *err)
 {
-    return err->code > 0 ? -err->code : -1;
+    int status = -err->code;
+    return status < 0 ? status : -1;
 }
 
 /* Both evaluate to the negated code, so that a failure is one statement: return error_set(...). */
