@@ -42,7 +42,8 @@ static enum family read_family(const struct fields *config)
             return family;
     if (name)
         fields_fail(config,
-                    "%s is not supported; skimd serves dense Llama, Mistral, Qwen2, Qwen3 and MiniCPM models",
+                    "%s is not supported; these are: LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, "
+                    "Qwen3ForCausalLM, MiniCPMForCausalLM",
                     name);
     else
         fields_fail(config, "architectures and model_type are both missing");

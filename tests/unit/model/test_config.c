@@ -8,7 +8,7 @@
 #define MINICPM "'model_type': 'minicpm', 'scale_emb': 12, 'scale_depth': 1.4, 'dim_model_base': 256, "
 #define MINICPM_8B                                                                                           \
     MINICPM                                                                                                  \
-        "'hidden_size': 4096, 'num_hidden_layers': 32, 'num_attention_heads': 32, 'num_key_value_heads': 2"
+    "'hidden_size': 4096, 'num_hidden_layers': 32, 'num_attention_heads': 32, 'num_key_value_heads': 2"
 #define COMPRESSED(weights)                                                                                  \
     "'quantization_config': {'quant_method': 'compressed-tensors', 'config_groups': {'g': {'weights': "      \
     "{" weights "}}}}"

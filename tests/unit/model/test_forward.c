@@ -59,8 +59,7 @@ static struct scores check_against_reference(const char *changes, struct model_o
 TEST(each_family_matches_the_reference)
 {
     static const char *const families[] = {
-        "'attention_bias': true, 'rope_scaling': {'type': 'yarn', 'factor': 8, "
-        "'original_max_position_embeddings': 32}",
+        "'attention_bias': true, 'rope_scaling': {'type': 'yarn', 'factor': 8}",
         "'model_type': 'mistral', 'sliding_window': null, 'num_key_value_heads': 3, 'rms_norm_eps': 0.01",
         "'model_type': 'qwen2', 'tie_word_embeddings': true",
         "'model_type': 'qwen3', 'hidden_size': 72",

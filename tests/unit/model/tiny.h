@@ -4,11 +4,11 @@
 #include "server/model/transfer.h"
 
 struct tiny_format {
+    int32_t n_shards;       /* 0 for a single file. */
     enum dtype type;        /* With FP8, that of the projections; the rest is then bf16. */
     enum scale_kind scales; /* This and the next two: FP8 only. */
     enum dtype scale_type;
     const char *unquantised; /* Projections whose names contain this stay in bf16. */
-    int32_t n_shards;        /* 0 for a single file. */
     const char *omitted;     /* A tensor to leave out. */
     const char *extra;       /* A scalar to add. */
 };
