@@ -66,7 +66,7 @@ VEC_INLINE void multiply_as(const struct product *p, enum dtype type)
 }
 
 /* FP8 is dear to widen, so several passes over b share a copy. The result is the same to the bit. */
-static void multiply_widened(const struct product *p)
+UNSANITIZED static void multiply_widened(const struct product *p)
 {
     _Alignas(CACHE_LINE_BYTES) float b[MAX_DEPTH * STRIP];
     for (int i = 0; i < p->depth * STRIP; i += LANES)
@@ -76,7 +76,7 @@ static void multiply_widened(const struct product *p)
     multiply_as(&widened, DTYPE_F32);
 }
 
-static void multiply(const struct product *p)
+UNSANITIZED static void multiply(const struct product *p)
 {
     if (p->b_type == DTYPE_BF16)
         multiply_as(p, DTYPE_BF16);

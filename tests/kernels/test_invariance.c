@@ -84,7 +84,7 @@ static struct trace run_in_a_crowd(const struct invariance_case *c, struct layer
     /* Chunks of 1, 2, 3 ... pages, each behind the ragged last page of another sequence. */
     const int32_t end = c->n_cached + c->n_rows;
     for (int32_t first = c->n_cached, i = 1; first < end; first += i++ * PAGE_TOKENS) {
-        const int32_t other = 1 + i % c->n_others, n_tokens = lengths[other] - 1;
+        const int32_t other = 1 + random_below(c->n_others), n_tokens = lengths[other] - 1;
         const int32_t last_page = (n_tokens - 1) / PAGE_TOKENS * PAGE_TOKENS;
         const struct span spans[] = {{other, last_page, n_tokens - last_page},
                                      {0, first, MIN(end - first, i * PAGE_TOKENS)}};

@@ -63,11 +63,10 @@ static void trial_run(struct trial *t)
               row, t->results[row].token);
 }
 
-static uint32_t *counts_of(const struct trial *t, const struct sample_row *rule)
+static bool penalises(const struct sample_row *rule)
 {
-    const bool penalises =
-        rule->repetition_penalty != 1 || rule->frequency_penalty != 0 || rule->presence_penalty != 0;
-    return penalises && rule->slot >= 0 ? t->counts + (size_t)rule->slot * t->vocab_size : NULL;
+    return rule->slot >= 0 &&
+           (rule->repetition_penalty != 1 || rule->frequency_penalty != 0 || rule->presence_penalty != 0);
 }
 
 static double noisy_score(const struct ranked_token *ranked, int32_t i, const struct sample_row *rule)
@@ -81,7 +80,8 @@ static void check_choice(const struct trial *t, int32_t row, struct ranked_token
 {
     const struct sample_row *rule = &t->rules[row];
     const int32_t token = t->results[row].token, n = t->vocab_size;
-    reference_rank(ranked, t->logits + (size_t)row * n, counts_of(t, rule), n, rule);
+    const uint32_t *counts = penalises(rule) ? t->counts + (size_t)rule->slot * n : NULL;
+    reference_rank(ranked, t->logits + (size_t)row * n, counts, n, rule);
     int32_t place = 0, best = 0;
     while (ranked[place].token != token)
         place++;
@@ -137,9 +137,8 @@ static void trial_check(struct trial *t)
     int32_t *last_tokens = memset(HOST_ARRAY(int32_t, t->n_slots), POISON, t->n_slots * sizeof(int32_t));
     for (int32_t row = 0; row < t->n_rows; row++) {
         check_row(t, row, ranked);
-        uint32_t *counts = counts_of(t, &t->rules[row]);
-        if (counts)
-            counts[t->results[row].token]++;
+        if (penalises(&t->rules[row]))
+            t->counts[(size_t)t->rules[row].slot * t->vocab_size + t->results[row].token]++;
         if (t->rules[row].slot >= 0)
             last_tokens[t->rules[row].slot] = t->results[row].token;
     }
