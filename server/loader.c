@@ -4,7 +4,6 @@
 #include "server/hub/hub.h"
 
 #include <errno.h>
-#include <inttypes.h>
 
 static int load_text(struct service *service, const char *folder, const struct options *options,
                      struct error *err)
@@ -46,8 +45,7 @@ static void report(const struct loaded *loaded)
     const struct service *service = &loaded->service;
     const struct engine_limits *limits = engine_limits(service->engine);
     log_info("%s, on %s", service->info->description, loaded->device->name);
-    log_info("context of %d tokens, KV cache of %" PRId64 ", %d requests at once", limits->max_model_len,
-             limits->kv_cache_tokens, limits->max_num_seqs);
+    log_info("context of %d tokens, %d requests at once", limits->max_model_len, limits->max_num_seqs);
     if (service->info->dummy_weights)
         log_warning("the weights are random (--load-format dummy), so the output means nothing");
     if (!service->tokenizer)

@@ -208,7 +208,7 @@ static const struct flag flags[] = {
     {"sparse-order", "auto|query|fsa", parse_enum, AT(model_options.sparse_order),
      .help = "The loop order of sparse attention. auto takes the faster."},
     {"sparse-topk", "BLOCKS", parse_int32, AT(model_options.sparse_topk), .min = 1, .max = INT32_MAX,
-     .help = "Blocks that a token picks by score. Default: sparse_config's."},
+     .help = "Blocks that a token reads besides its window. Default: sparse_config's."},
     {"sparse-window", "TOKENS", parse_int32, AT(model_options.sparse_window), .min = 1, .max = INT32_MAX,
      .help = "Recent tokens that are always read. Default: sparse_config's."},
     {"dense-len", "TOKENS", parse_int32, AT(model_options.dense_len), .max = INT32_MAX,

@@ -279,9 +279,11 @@ static void collect_body(struct exchange *exchange, const char *data, size_t siz
     buffer_append(&call->body, data, size_bytes);
     exchange->n_body_bytes += size_bytes;
     exchange->transport->n_body_bytes += size_bytes;
+    bool has_room = exchange->n_body_bytes <= SMALL_BODY_BYTES ||
+                    exchange->transport->n_body_bytes <= MAX_ALL_BODIES_BYTES;
     if (exchange->n_body_bytes > MAX_BODY_BYTES) {
         refuse_large_body(call);
-    } else if (call->body.failed || exchange->transport->n_body_bytes > MAX_ALL_BODIES_BYTES) {
+    } else if (call->body.failed || !has_room) {
         struct api_error err;
         api_error_format(&err, HTTP_TOO_MANY_REQUESTS, NULL, NULL,
                          "too many large requests are open; try again");

@@ -9,7 +9,8 @@
 
 enum {
     MAX_BODY_BYTES = 64 << 20,
-    MAX_ALL_BODIES_BYTES = 1 << 30, /* Of all open calls together. */
+    MAX_ALL_BODIES_BYTES = 1 << 30, /* Of all open calls together. Beyond it, a body must be small: */
+    SMALL_BODY_BYTES = 64 << 10,
     MAX_REQUEST_ID_BYTES = 128,
     UNIQUE_ID_BYTES = 32,
 };
