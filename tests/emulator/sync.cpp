@@ -174,6 +174,13 @@ void mbarrier::arrive_at(int rank)
     cluster_twin(this, rank)->arrive();
 }
 
+void cluster_send(float4 &shared, float4 value, mbarrier &barrier, int rank)
+{
+    check_shared("cluster_send", &shared, sizeof shared, sizeof shared);
+    *cluster_twin(&shared, rank) = value;
+    count_bytes(*cluster_twin(&barrier, rank), sizeof value);
+}
+
 void mbarrier::wait(int phase_parity)
 {
     check_mbarrier(*this);

@@ -1,6 +1,5 @@
 /* The checked entry points of attention, and which kernels each call takes. */
 #include "kernels/cuda/attention/attention.cuh"
-#include "kernels/cuda/tune.cuh"
 
 namespace
 {
@@ -30,7 +29,7 @@ int first_by_block(sparse_order order, int group)
 {
     if (order != SPARSE_ORDER_AUTO)
         return order == SPARSE_ORDER_FSA ? 0 : INT32_MAX;
-    return group <= 8 ? 0 : tune("FSA_FROM", 65536);
+    return group <= 8 ? 0 : INT32_MAX;
 }
 
 void check_heads(const kv_cache &cache, int n_heads)

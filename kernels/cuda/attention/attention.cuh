@@ -38,61 +38,80 @@ struct partials {
     }
 };
 
-/* Eight columns of a weighted mean of partial results. */
-struct blend {
-    float peak = -1e30F, sum = 0; /* Finite, so that a blend of nothing has weight 0 and not NaN. */
-    float x[8] = {};
+template <int Count>
+struct alignas(2 * Count) bf16_vector {
+    uint32_t pairs[Count / 2];
+};
 
-    __device__ void raise_peak(float top)
+/* Count columns of a head's partial result. */
+template <int Count>
+struct partial {
+    bf16_vector<Count> output;
+    float log_sum;
+};
+
+/* A running weighted mean of partial results. Its roundings are spelled out, since kernels must agree on them. */
+template <int Count>
+class blend
+{
+  public:
+    __device__ void add(const partial<Count> &next)
     {
-        const float decay = fast_exp2(peak - top);
+        const float top = fmaxf(peak, next.log_sum);
+        const float decay = fast_exp2(peak - top), weight = fast_exp2(next.log_sum - top);
         peak = top;
-        sum *= decay;
+        sum = fmaf(sum, decay, weight);
 #pragma unroll
-        for (float &value : x)
-            value *= decay;
+        for (int i = 0; i < Count / 2; i++) {
+            const float2 pair = unpack_bf16(next.output.pairs[i]);
+            x[2 * i] = fmaf(pair.x, weight, __fmul_rn(x[2 * i], decay));
+            x[2 * i + 1] = fmaf(pair.y, weight, __fmul_rn(x[2 * i + 1], decay));
+        }
     }
 
     /* Adds `count` entries that lie `step` apart, in order, with eight loads in flight. */
     template <int D>
     __device__ void add(const partials &from, int64_t first, int step, int count, int column)
     {
+        const uint16_t *outputs = from.outputs + first * D + column;
+        const float *log_sums = from.log_sums + first;
         for (int done = 0; done < count; done += 8) {
-            float log_sums[8], top = peak;
-            uint4 vectors[8];
+            partial<Count> entries[8];
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const int64_t entry = first + int64_t(done + i) * step;
-                const bool exists = done + i < count;
-                log_sums[i] = exists ? from.log_sums[entry] : -INFINITY;
-                vectors[i] = exists
-                                 ? __ldcs(reinterpret_cast<const uint4 *>(from.outputs + entry * D + column))
-                                 : make_uint4(0, 0, 0, 0);
+                const int entry = min(done + i, count - 1) * step;
+                entries[i] = {*reinterpret_cast<const bf16_vector<Count> *>(outputs + entry * D), log_sums[entry]};
             }
 #pragma unroll
-            for (const float log_sum : log_sums)
-                top = fmaxf(top, log_sum);
-            raise_peak(top);
-#pragma unroll
             for (int i = 0; i < 8; i++) {
-                const float weight = fast_exp2(log_sums[i] - top);
-                float values[8];
-                unpack_bf16(values, vectors[i]);
-                sum += weight;
-#pragma unroll
-                for (int e = 0; e < 8; e++)
-                    x[e] = fmaf(values[e], weight, x[e]);
+                if (done + i < count)
+                    add(entries[i]);
             }
         }
     }
 
-    __device__ void normalise()
+    __device__ void mean(float (&out)[Count]) const
     {
-        const float factor = fast_reciprocal(sum);
 #pragma unroll
-        for (float &value : x)
-            value *= factor;
+        for (int i = 0; i < Count; i++)
+            out[i] = x[i] * fast_reciprocal(sum);
     }
+
+    __device__ partial<Count> rounded() const
+    {
+        float values[Count];
+        mean(values);
+        partial<Count> out;
+#pragma unroll
+        for (int i = 0; i < Count / 2; i++)
+            out.output.pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+        out.log_sum = peak + fast_log2(sum);
+        return out;
+    }
+
+  private:
+    float peak = -INFINITY, sum = 0;
+    float x[Count] = {};
 };
 
 /* In all of these, a dense call has first_sparse = INT32_MAX. */

@@ -216,15 +216,15 @@ __global__ void reduce_kernel(const __grid_constant__ attend_params p, const pas
     grid_wait();
     if (row >= pass.n_rows || p.batch.positions[pass.first_row + row] < pass.from)
         return;
-    blend mean;
+    blend<8> mean;
     mean.add<D>(pass.pairs,
                 int64_t(head / pass.group * pass.n_rows + row) * n_chosen * pass.group + head % pass.group,
                 pass.group, n_chosen, column);
-    mean.normalise();
+    const partial<8> result = mean.rounded();
     const int64_t entry = int64_t(pass.first_row + row) * p.n_heads + head;
-    *reinterpret_cast<uint4 *>(out.outputs + entry * D + column) = pack_bf16(mean.x);
+    *reinterpret_cast<bf16_vector<8> *>(out.outputs + entry * D + column) = result.output;
     if (column == 0)
-        out.log_sums[entry] = mean.peak + fast_log2(mean.sum);
+        out.log_sums[entry] = result.log_sum;
 }
 
 template <int D>

@@ -112,6 +112,12 @@ __device__ __forceinline__ void multiply_tile(float (&total)[Blocks][64],
         shared.ring.wait_full(at);
         const auto &stage = shared.stages[at.slot];
         const wgmma_tile in(stage.in + warp / 4 * 64 * PANEL_ROW_BYTES);
+#ifdef DP_RS
+        uint32_t a[4][4];
+#pragma unroll
+        for (int k = 0; Fp8 && k < 4; k++)
+            load_matrices(a[k], stage.in + panel_offset(warp * 16 + lane % 16, 32 * k + lane / 16 * 16));
+#endif
         float scales[Blocks][2];
 #pragma unroll
         for (int i = 0; Fp8 && i < 2 * Blocks; i++)
@@ -120,7 +126,16 @@ __device__ __forceinline__ void multiply_tile(float (&total)[Blocks][64],
 #pragma unroll
         for (int b = 0; b < Blocks; b++) {
             if constexpr (Fp8) {
+#ifdef DP_RS
+                pin_registers(partial);
+                wgmma_fence();
+#pragma unroll
+                for (int k = 0; k < 4; k++)
+                    wgmma_fp8_registers(partial, a[k], wgmma_tile(stage.weights[b]) + 32 * k, k > 0);
+                wgmma_commit();
+#else
                 multiply_panel<true>(partial, in, wgmma_tile(stage.weights[b]), false);
+#endif
                 wgmma_wait<0>();
                 pin_registers(partial);
                 if (b == Blocks - 1)

@@ -26,10 +26,13 @@ struct alignas(1024) split_k_shared {
         MIN(MAX_STAGES, BLOCKS_PER_SM == 2 ? 108 * 1024 / sizeof(stage) : 208 * 1024 / sizeof(stage));
     union {
         stage stages[STAGES];
-        float sums[Tokens][Blocks * SCALE_GROUP + 4]; /* The padding spreads a fragment over the banks. */
+        /* For each pair of tokens that this block finishes, from each cut: the math threads' fragments.
+         * The padding spreads a warp's stores over the banks. */
+        float4 sums[Tokens / 8 + MAX_CUTS - 1][4][Blocks][64 + 2];
     };
     float in_scales[STAGES][Tokens];
     ring_barriers<STAGES> ring;
+    mbarrier summed;
 };
 
 /* One block's share of the work. */
@@ -40,6 +43,7 @@ struct cut {
 
 struct tuning {
     int prefetch, release;
+    unsigned long long *to;
 };
 
 template <bool Fp8, int Blocks, int Tokens>
@@ -74,7 +78,9 @@ __device__ void load_cut(split_k_shared<Blocks, Tokens> &shared, const gemm_para
     for (int i = n_early; i < min(n_early + tuning.prefetch / Blocks, cut.n_panels); i++)
         for (int b = 0; b < Blocks; b++)
             prefetch_l2(weight_panel<Fp8>(p.w, cut.first_block + b, cut.first_panel + i), WEIGHT_PANEL_BYTES);
+    trace(tuning.to, 1);
     grid_wait();
+    trace(tuning.to, 2);
     if (tuning.release == 1)
         grid_release();
     for (int i = 0; i < n_early; i++)
@@ -90,14 +96,13 @@ __device__ void load_cut(split_k_shared<Blocks, Tokens> &shared, const gemm_para
         grid_release();
 }
 
-/* Leaves the cut's sums in shared.sums. */
 template <bool Fp8, int Blocks, int Tokens>
-__device__ void multiply_cut(split_k_shared<Blocks, Tokens> &shared, const gemm_params &p, const cut &cut,
-                             int warp)
+__device__ __forceinline__ void multiply_cut(float (&total)[Blocks][Tokens / 2], split_k_shared<Blocks, Tokens> &shared, const gemm_params &p, const cut &cut,
+                             int warp, unsigned long long *to)
 {
     constexpr int STAGES = split_k_shared<Blocks, Tokens>::STAGES;
     const int lane = lane_index();
-    float total[Blocks][Tokens / 2] = {}, partial[Tokens / 2] = {};
+    float partial[Tokens / 2] = {};
     float weight_scales[Blocks] = {}; /* Of 32 panels, one in each lane. */
 
     ring_cursor at;
@@ -109,6 +114,7 @@ __device__ void multiply_cut(split_k_shared<Blocks, Tokens> &shared, const gemm_
                                          cut.first_panel + i + lane);
         }
         shared.ring.wait_full(at);
+        if (i == 0 && threadIdx.x == 0) trace(to, 3);
         const wgmma_tile in(shared.stages[at.slot].in);
 #pragma unroll
         for (int b = 0; b < Blocks; b++) {
@@ -136,113 +142,146 @@ __device__ void multiply_cut(split_k_shared<Blocks, Tokens> &shared, const gemm_
         }
         shared.ring.release(at.slot);
     }
+}
 
-    barrier_sync(1, MATH_THREADS); /* The sums take the ring's place. */
+/* The cluster's blocks take the tokens in turn, eight at a time. */
+template <int Blocks, int Tokens>
+__device__ __forceinline__ void send_sums(split_k_shared<Blocks, Tokens> &shared,
+                                          const float (&total)[Blocks][Tokens / 2], int n_tokens, int warp)
+{
+    const int lane = lane_index(), n_cuts = int(gridDim.x);
+    int owner = 0, place = int(blockIdx.x);
+#pragma unroll
+    for (int j = 0; j < Tokens / 8; j++) {
+#pragma unroll
+        for (int b = 0; b < Blocks; b++) {
+            const float4 sums = make_float4(total[b][4 * j], total[b][4 * j + 1], total[b][4 * j + 2], total[b][4 * j + 3]);
+            float4 &to = shared.sums[place][lane % 4][b][warp * 8 + lane / 4];
+            if (n_cuts == 1)
+                to = sums;
+            else if (8 * j + lane % 4 * 2 < n_tokens)
+                cluster_send(to, sums, shared.summed, owner);
+        }
+        if (++owner == n_cuts) {
+            owner = 0;
+            place += n_cuts;
+        }
+    }
+}
+
+/* Of a warp's 128 outputs for one token, the i-th of a lane's four. */
+__device__ __forceinline__ int output_of_lane(int i)
+{
+    return i / 2 * 64 + lane_index() / 8 * 16 + i % 2 * 8 + lane_index() % 8;
+}
+
+__device__ __forceinline__ void store_token(const activations &out, int row, int first_column, const float (&y)[4])
+{
+    if (out.type == DTYPE_FP8) {
+        const fp8_group group(lanes_max<32>(fmaxf(fmaxf(fabsf(y[0]), fabsf(y[1])), fmaxf(fabsf(y[2]), fabsf(y[3])))));
+        if (lane_index() == 0)
+            scale_at(out, row, first_column) = group.scale;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            *element_at<uint8_t>(out, row, first_column + output_of_lane(i)) = uint8_t(group.pack(y[i], 0));
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (out.type == DTYPE_F32)
+            *element_at<float>(out, row, first_column + output_of_lane(i)) = y[i];
+        else
+            *element_at<uint16_t>(out, row, first_column + output_of_lane(i)) =
+                uint16_t(out.type == DTYPE_F16 ? pack_f16(y[i], 0) : pack_bf16(y[i], 0));
+    }
+}
+
+/* A warp adds up the cuts of two tokens in rank order, and stores them. */
+template <int Blocks>
+__device__ __forceinline__ void finish_pair(const float4 (*sums)[4][Blocks][64 + 2], int pair, const gemm_params &p,
+                                            int first_block, int first_row)
+{
+    float y[Blocks][2][4] = {};
 #pragma unroll
     for (int b = 0; b < Blocks; b++) {
 #pragma unroll
-        for (int i = 0; i < Tokens / 2; i++)
-            shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2]
-                       [b * SCALE_GROUP + warp * 16 + lane / 4 + i / 2 % 2 * 8] = total[b][i];
-    }
-}
-
-__device__ __forceinline__ void load_floats(float (&x)[8], const float *source)
-{
-    const float4 a = reinterpret_cast<const float4 *>(source)[0],
-                 b = reinterpret_cast<const float4 *>(source)[1];
-    x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
-}
-
-/* Eight outputs: the cuts' sums in order, times their row scales, plus their bias. */
-__device__ __forceinline__ void add_cuts(float (&y)[8], const float *sums, const gemm_params &p, int output)
-{
-    const int n_cuts = int(gridDim.x);
-    float x[MAX_CUTS][8] = {};
-#pragma unroll
-    for (int rank = 0; rank < MAX_CUTS; rank++) {
-        if (rank < n_cuts)
-            load_floats(x[rank], n_cuts == 1 ? sums : cluster_twin(sums, rank));
-    }
-#pragma unroll
-    for (int e = 0; e < 8; e++) {
-        y[e] = x[0][e];
-#pragma unroll
-        for (int rank = 1; rank < MAX_CUTS; rank++)
-            y[e] += x[rank][e];
-        if (p.w.row_scales)
-            y[e] = __fmul_rn(y[e], __ldg(p.w.row_scales + output + e));
-        if (p.bias)
-            y[e] += __ldg(p.bias + output + e);
-    }
-}
-
-/* The cluster's blocks take the tokens in turn, 16 lanes to a token. */
-template <int Blocks, int Tokens>
-__device__ void finish_tile(split_k_shared<Blocks, Tokens> &shared, const gemm_params &p, const cut &cut,
-                            int warp)
-{
-    const int lane = lane_index(), n_cuts = int(gridDim.x);
-    const int n_tokens = min(Tokens, p.n_rows - cut.first_token);
-    const int offset = lane % 16 * 8, column = cut.first_block / Blocks * SCALE_GROUP + offset;
-    for (int first = int(blockIdx.x) + 2 * warp * n_cuts; first < n_tokens; first += THREADS / 16 * n_cuts) {
-        const int token = first + lane / 16 * n_cuts, row = cut.first_token + token;
-        const bool valid = token < n_tokens;
-        float y[Blocks][8];
-#pragma unroll
-        for (int b = 0; b < Blocks; b++)
-            add_cuts(y[b], &shared.sums[valid ? token : first][b * SCALE_GROUP + offset], p,
-                     (cut.first_block + b) * SCALE_GROUP + offset);
-        float(&x)[8] = y[0];
-        if constexpr (Blocks == 2) {
-#pragma unroll
-            for (int e = 0; e < 8; e++)
-                x[e] = swiglu(y[0][e], y[1][e]);
+        for (int i = 0; i < 2 * MAX_CUTS; i++) {
+            if (i / 2 < int(gridDim.x)) {
+                const float4 x = sums[i / 2][pair][b][i % 2 * 32 + lane_index()];
+                y[b][0][i % 2 * 2] += x.x, y[b][1][i % 2 * 2] += x.y;
+                y[b][0][i % 2 * 2 + 1] += x.z, y[b][1][i % 2 * 2 + 1] += x.w;
+            }
         }
-        if (p.out.type == DTYPE_BF16 || p.out.type == DTYPE_FP8) {
-            store_activations(p.out, row, column, x, valid);
-        } else if (valid && p.out.type == DTYPE_F16) {
-            *reinterpret_cast<uint4 *>(element_at<uint16_t>(p.out, row, column)) = make_uint4(
-                pack_f16(x[0], x[1]), pack_f16(x[2], x[3]), pack_f16(x[4], x[5]), pack_f16(x[6], x[7]));
-        } else if (valid) {
-            auto *out = reinterpret_cast<float4 *>(element_at<float>(p.out, row, column));
-            out[0] = make_float4(x[0], x[1], x[2], x[3]);
-            out[1] = make_float4(x[4], x[5], x[6], x[7]);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int output = (first_block + b) * SCALE_GROUP + output_of_lane(i % 4);
+            float &value = y[b][i / 4][i % 4];
+            if (p.w.row_scales)
+                value = __fmul_rn(value, __ldg(p.w.row_scales + output));
+            if (p.bias)
+                value += __ldg(p.bias + output);
+            if (b == 1)
+                y[0][i / 4][i % 4] = swiglu(y[0][i / 4][i % 4], value);
         }
+    }
+#pragma unroll
+    for (int token = 0; token < 2; token++) {
+        if (first_row + token < p.n_rows)
+            store_token(p.out, first_row + token, first_block / Blocks * SCALE_GROUP, y[0][token]);
     }
 }
 
 template <bool Fp8, int Blocks, int Tokens>
 __global__ void __launch_bounds__(THREADS, (split_k_shared<Blocks, Tokens>::BLOCKS_PER_SM))
-    split_k_kernel(const __grid_constant__ gemm_params p, const __grid_constant__ tensor_map in,
-                   tuning tuning)
+    split_k_kernel(const __grid_constant__ gemm_params p, const __grid_constant__ tensor_map in, tuning tuning)
 {
     auto &shared = shared_memory<split_k_shared<Blocks, Tokens>>();
     const int warp = warp_index(), rank = int(blockIdx.x), n_cuts = int(gridDim.x);
     const int n_panels = gemm_panels<Fp8>(p.w.k), first_panel = n_panels * rank / n_cuts;
     const cut cut = {int(blockIdx.z) * Blocks, int(blockIdx.y) * Tokens, first_panel,
                      n_panels * (rank + 1) / n_cuts - first_panel};
+    const int n_tokens = min(Tokens, p.n_rows - cut.first_token);
     if (tuning.release == 0)
         grid_release();
-    if (threadIdx.x == MATH_THREADS)
+    if (threadIdx.x == MATH_THREADS) {
+        trace(tuning.to, 0);
+        trace(tuning.to, 7);
+        shared.summed.init(1);
         shared.ring.init(MATH_THREADS / 32);
+    }
     __syncthreads();
+    if (threadIdx.x == 0) {
+        int n_pairs = 0;
+        for (int first = 8 * rank; first < n_tokens; first += 8 * n_cuts)
+            n_pairs += min(4, CEIL_DIV(n_tokens - first, 2));
+        shared.summed.arrive_expecting(n_pairs * n_cuts * Blocks * 64 * int(sizeof(float4)));
+    }
 
+    float total[Blocks][Tokens / 2] = {};
     if (warp < MATH_THREADS / 32)
-        multiply_cut<Fp8>(shared, p, cut, warp);
+        multiply_cut<Fp8>(total, shared, p, cut, warp, tuning.to);
     else if (lane_index() == 0)
         load_cut<Fp8>(shared, p, in, cut, tuning);
     __syncwarp();
+    if (threadIdx.x == 0) trace(tuning.to, 4);
     if (tuning.release == 3)
         grid_release();
 
-    if (n_cuts == 1)
-        __syncthreads();
-    else
-        cluster_sync();
-    finish_tile(shared, p, cut, warp);
-    if (n_cuts > 1)
-        cluster_sync_relaxed();
+    /* The sums take the ring's place, so every block must be done with that. */
+    n_cuts == 1 ? __syncthreads() : cluster_sync_relaxed();
+    if (warp == MATH_THREADS / 32)
+        return;
+    send_sums(shared, total, n_tokens, warp);
+    n_cuts == 1 ? barrier_sync(1, MATH_THREADS) : shared.summed.wait(0);
+    if (threadIdx.x == 0) trace(tuning.to, 5);
+
+    for (int turn = warp / 4;; turn += 2) {
+        const int token = 8 * (turn * n_cuts + rank) + warp % 4 * 2;
+        if (token >= n_tokens)
+            break;
+        finish_pair(shared.sums + turn * n_cuts, warp % 4, p, cut.first_block, cut.first_token + token);
+    }
+    if (threadIdx.x == 0) trace(tuning.to, 6);
 }
 
 /* Enough cuts to give each SM of a full Hopper chip one block, so long as each cut has a few panels. */
@@ -266,7 +305,7 @@ void launch_split_k(cuda_device &device, const gemm_params &p)
     const launch_shape shape = {dim3(n_cuts, CEIL_DIV(p.n_rows, Tokens), n_tiles), THREADS,
                                 sizeof(split_k_shared<Blocks, Tokens>), n_cuts};
     device.launch<split_k_kernel<Fp8, Blocks, Tokens>>(shape, p, input_map(device, p, Tokens),
-                                                       tuning{tune("SK_PREFETCH", 0), tune("SK_RELEASE", 1)});
+                                                       tuning{tune("SK_PREFETCH", 0), tune("SK_RELEASE", 0), trace_slot()});
 }
 
 } // namespace

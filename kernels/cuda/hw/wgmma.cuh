@@ -88,6 +88,14 @@ __device__ __forceinline__ void pin_registers(uint32_t (&fragments)[Count][4])
         asm volatile(WGMMA_TEXT(N, COUNT, "k16.f32.bf16.bf16", COUNT, "%" #I1 ", %" #I2, ", 0, 0") \
                      : WGMMA_D##COUNT(0) : "r"(int(accumulate)), "l"(a.bits), "l"(b.bits)); \
     } \
+    __device__ __forceinline__ void wgmma_fp8_registers(float (&d)[COUNT], const uint32_t (&a)[4], \
+                                                        wgmma_tile b, bool accumulate) \
+    { \
+        asm volatile(WGMMA_TEXT(N, COUNT, "k32.f32.e4m3.e4m3", COUNT, \
+                                "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5, "") \
+                     : WGMMA_D##COUNT(0) \
+                     : "r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits)); \
+    } \
     template <bool Transposed> \
     __device__ __forceinline__ void wgmma_bf16_registers(float (&d)[COUNT], const uint32_t (&a)[4], \
                                                          wgmma_tile b, bool accumulate) \

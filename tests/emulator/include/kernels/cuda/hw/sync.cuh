@@ -40,3 +40,5 @@ T *cluster_twin(T *object, int rank)
 {
     return static_cast<T *>(emulator::twin(object, rank));
 }
+
+void cluster_send(float4 &shared, float4 value, mbarrier &barrier, int rank);
