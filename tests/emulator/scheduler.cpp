@@ -58,8 +58,11 @@ void fail(const char *format, ...)
     abort();
 }
 
+/* For frames that a thread never leaves, whose red zones would stay on the stack for its next user. */
+#define NO_RED_ZONES __attribute__((no_sanitize("address")))
+
 /* Passes to the next thread that can run, or else to the host. */
-static void switch_from(void **stack_pointer)
+NO_RED_ZONES static void switch_from(void **stack_pointer)
 {
     self = nullptr;
     if (!ready.empty()) {
@@ -155,7 +158,7 @@ static void end_thread()
     leave_barriers();
 }
 
-static void thread_main()
+NO_RED_ZONES static void thread_main()
 {
     (*kernel_body)();
     end_thread();

@@ -25,8 +25,7 @@ static T &operand_of(void *const *operands, int lane)
     return *static_cast<T *>(operands[lane]);
 }
 
-__attribute__((target_clones("avx2", "default"), no_sanitize("address", "undefined"))) static void
-multiply(int n, int k)
+__attribute__((target_clones("avx2", "default"))) static void multiply(int n, int k)
 {
     using floats = float __attribute__((vector_size(32), aligned(4)));
     for (int column = 0; column < n; column += 8)
