@@ -1,7 +1,9 @@
 # Static, so that the binary runs where they are not installed. GnuTLS has no usable archive.
-libuv = declare_dependency(
-  dependencies: [cc.find_library('uv_a', static: true), threads, cc.find_library('dl')],
-)
+uv_archive = cc.find_library('uv_a', static: true, required: false)
+if not uv_archive.found()
+  uv_archive = cc.find_library('uv', static: true) # Its name in later releases.
+endif
+libuv = declare_dependency(dependencies: [uv_archive, threads, cc.find_library('dl')])
 microhttpd = declare_dependency(
   dependencies: [cc.find_library('microhttpd', static: true), dependency('gnutls')],
 )
