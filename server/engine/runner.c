@@ -11,7 +11,7 @@
 enum {
     MAX_STEPS_IN_FLIGHT = 2,
     SCORED_SLICE_ROWS = 128, /* Prompt rows whose logits exist at once. */
-    MAX_GRAPHS = 64,
+    MAX_GRAPHS = 128,
 };
 static_assert(SCORED_SLICE_ROWS % PICK_ALIGNMENT == 0, "slices must stay aligned");
 
@@ -26,7 +26,7 @@ struct flight {
 };
 
 struct graph {
-    int32_t n_rows;
+    int32_t n_rows, max_len;
     struct device_graph *decode;
 };
 
@@ -43,7 +43,7 @@ struct runner {
     int32_t *last_tokens;
     uint32_t *token_counts;
 
-    struct graph graphs[MAX_GRAPHS]; /* By rising size. */
+    struct graph graphs[MAX_GRAPHS]; /* By rising n_rows, then max_len. */
     int32_t n_graphs;
 
     struct flight flights[MAX_STEPS_IN_FLIGHT]; /* A ring of n_flights. */
@@ -192,30 +192,45 @@ static int32_t next_graph_size(int32_t n_rows)
     return n_rows + increment;
 }
 
-static int capture_graphs(struct runner *runner, struct error *err)
+static int capture_graph(struct runner *runner, int32_t n_rows, int32_t max_len, struct error *err)
 {
     struct device *device = runner->device;
-    for (int32_t n_rows = 0; n_rows < runner->limits.max_num_seqs; runner->n_graphs++) {
-        assert(runner->n_graphs < MAX_GRAPHS);
-        n_rows = n_rows == 0 ? 1 : MIN(next_graph_size(n_rows), runner->limits.max_num_seqs);
-        struct pass pass = pack(runner, &runner->flights[0], n_rows).decode;
-        pass.batch.max_len = runner->limits.max_model_len;
+    struct pass pass = pack(runner, &runner->flights[0], n_rows).decode;
+    pass.batch.max_len = max_len;
 
-        struct graph *graph = &runner->graphs[runner->n_graphs];
-        graph->n_rows = n_rows;
-        device->ops->graph_begin(device);
-        run_pass(runner, &pass);
-        if (device->ops->graph_end(device, &graph->decode, err))
-            return error_wrap(err, "cannot capture the decode pass of %d rows", n_rows);
+    assert(runner->n_graphs < MAX_GRAPHS);
+    struct graph *graph = &runner->graphs[runner->n_graphs];
+    *graph = (struct graph){.n_rows = n_rows, .max_len = max_len};
+    device->ops->graph_begin(device);
+    run_pass(runner, &pass);
+    if (device->ops->graph_end(device, &graph->decode, err))
+        return error_wrap(err, "cannot capture the decode pass of %d rows", n_rows);
+    runner->n_graphs++;
+    return 0;
+}
+
+/* A sparse model gets each size twice, so that a batch of dense rows does not launch the selection. */
+static int capture_graphs(struct runner *runner, struct error *err)
+{
+    int32_t max_len = runner->limits.max_model_len, dense_len = model_info(runner->model)->first_sparse;
+    for (int32_t n_rows = 0; n_rows < runner->limits.max_num_seqs;) {
+        n_rows = n_rows == 0 ? 1 : MIN(next_graph_size(n_rows), runner->limits.max_num_seqs);
+        if (dense_len > 0 && dense_len < max_len && capture_graph(runner, n_rows, dense_len, err))
+            return error_status(err);
+        if (capture_graph(runner, n_rows, max_len, err))
+            return error_status(err);
     }
     return 0;
 }
 
-/* NULL if there are no rows or the device has no graphs. */
-static const struct graph *graph_for(const struct runner *runner, int32_t n_rows)
+/* NULL if the step has no decode rows or the device has no graphs. */
+static const struct graph *graph_for(const struct runner *runner, const struct step *step)
 {
-    for (int32_t i = 0; n_rows > 0 && i < runner->n_graphs; i++)
-        if (runner->graphs[i].n_rows >= n_rows)
+    int32_t max_len = 0;
+    for (int32_t i = 0; i < step->n_decode; i++)
+        max_len = MAX(max_len, chunk_end(&step->chunks[i]));
+    for (int32_t i = 0; step->n_decode > 0 && i < runner->n_graphs; i++)
+        if (runner->graphs[i].n_rows >= step->n_decode && runner->graphs[i].max_len >= max_len)
             return &runner->graphs[i];
     return NULL;
 }
@@ -326,7 +341,7 @@ void runner_launch(struct runner *runner)
         map_new_pages(runner, flight, &step->chunks[i]);
     reset_token_counts(runner, flight);
 
-    const struct graph *graph = graph_for(runner, step->n_decode);
+    const struct graph *graph = graph_for(runner, step);
     struct packed_step packed = pack(runner, flight, graph ? graph->n_rows : step->n_decode);
     device->ops->upload(device, runner->inputs, flight->inputs, packed.size_bytes);
     if (graph)

@@ -62,6 +62,7 @@ int model_load(struct model **out, const char *folder, struct device *device,
         model_free(model);
         return rc;
     }
+    model->config.info.first_sparse = model->config.attention.sparsity.first_sparse;
     describe(model);
     *out = model;
     return 0;

@@ -45,7 +45,8 @@ struct sampling_defaults {
 /* What the server needs to know. */
 struct model_info {
     int32_t vocab_size;
-    int32_t max_len; /* The context that the config declares. Longer ones run, untrained. */
+    int32_t max_len;      /* The context that the config declares. Longer ones run, untrained. */
+    int32_t first_sparse; /* A pass with no greater max_len selects no blocks. 0 if none ever does. */
     int32_t eos_tokens[MAX_EOS_TOKENS]; /* Of config.json and generation_config.json, each once. */
     int32_t n_eos_tokens;
     struct sampling_defaults sampling;

@@ -40,6 +40,7 @@ struct command {
 struct device_graph {
     struct command *commands;
     size_t n_commands, capacity;
+    int n_selections;
 };
 
 struct device_event {
@@ -251,6 +252,7 @@ static void graph_launch(struct device *device, struct device_graph *graph)
 {
     struct deferred *deferred = lock(device);
     deferred->counts.n_graph_launches++;
+    deferred->counts.n_replayed_selections += graph->n_selections;
     unlock(deferred);
     for (size_t i = 0; i < graph->n_commands; i++)
         queue(device, graph->commands[i]);
@@ -276,6 +278,14 @@ static void graph_free(struct device *device, struct device_graph *graph)
     }
 OPERATIONS(X)
 #undef X
+
+static void top_blocks(struct device *device, const struct top_blocks_params *params)
+{
+    struct device_graph *capture = ((struct deferred *)device)->capture;
+    if (capture)
+        capture->n_selections++;
+    queue_top_blocks(device, params);
+}
 
 static void spoil_logits(struct device *cpu, const struct command *command)
 {
@@ -338,6 +348,7 @@ struct device *deferred_device_open(void)
 #define X(name, type) deferred->ops.name = queue_##name;
     OPERATIONS(X)
 #undef X
+    deferred->ops.top_blocks = top_blocks;
     deferred->ops.sample = sample;
     deferred->device.ops = &deferred->ops;
     deferred->device.kind = DEVICE_CUDA;

@@ -54,6 +54,21 @@ TEST(decoding_runs_a_step_ahead_with_one_copy_each_way)
     assert_int_equal(after.allocated_bytes, before.allocated_bytes);
 }
 
+TEST(a_batch_selects_blocks_only_once_a_row_is_sparse)
+{
+    enum { FIRST_SPARSE = 256, N_SPARSE_STEPS = 5, N_LAYERS = 2 };
+    rig_close(rig);
+    rig = rig_open(deferred_device_open(), ATTENTION_INFLLM_V2);
+    /* The longer row is the second, and the other one decodes before, beside and after it. */
+    struct job jobs[] = {greedy(1, 10, 40), greedy(2, FIRST_SPARSE - 6, 6 + N_SPARSE_STEPS + 1)};
+    const struct answer expected[] = {rig_reference(rig, &jobs[0]), rig_reference(rig, &jobs[1])};
+    rig_start(rig, small);
+    rig_run(rig, jobs, 2);
+    assert_int_equal(deferred_device_counts(rig->device).n_replayed_selections, N_SPARSE_STEPS * N_LAYERS);
+    for (size_t i = 0; i < ARRAY_LEN(jobs); i++)
+        assert_memory_equal(&jobs[i].answer, &expected[i], sizeof(expected[i]));
+}
+
 TEST(cancelling_frees_a_request_after_its_last_step)
 {
     /* In the first chunk, in a later one, at the prompt's end, and in decode. */
@@ -207,6 +222,7 @@ int main(void)
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
     const struct CMUnitTest tests[] = {
         RIGGED(decoding_runs_a_step_ahead_with_one_copy_each_way),
+        RIGGED(a_batch_selects_blocks_only_once_a_row_is_sparse),
         RIGGED(cancelling_frees_a_request_after_its_last_step),
         RIGGED(the_queue_is_bounded_and_cancelling_makes_room),
         RIGGED(one_bad_request_refuses_its_whole_group),
