@@ -4,7 +4,8 @@ import openai
 import pytest
 
 from tests.e2e import tiny_model
-from tests.e2e.server import BUILD, TIMEOUT_S, Server
+from tests.e2e.server import TIMEOUT_S, Server
+from tests.paths import BUILD
 
 
 @pytest.fixture(scope="session")

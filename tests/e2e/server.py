@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tests import paths
+from tests.paths import BUILD
 
-BUILD = Path(os.environ.get("SKIMD_BUILD", paths.BUILD)).resolve()
 DEVICE = os.environ.get("SKIMD_TEST_DEVICE", "cpu")
 TIMEOUT_S = 300  # Only a failing test waits this long.
 

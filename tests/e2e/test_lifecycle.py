@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from tests.e2e import tiny_model
-from tests.e2e.server import BUILD, TIMEOUT_S, Server, environment, wait_for
+from tests.e2e.server import TIMEOUT_S, Server, environment, wait_for
+from tests.paths import BUILD
 
 COMPLETIONS = "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
