@@ -14,6 +14,7 @@ from ctypes import (
     c_int32,
     c_size_t,
     c_uint,
+    c_uint64,
     c_void_p,
 )
 from typing import Any
@@ -24,9 +25,10 @@ PAGE_TOKENS = 64
 FINE_PER_PAGE = 4
 SCALE_GROUP = 128
 MAX_GQA_GROUP = 16
-DTYPE_BF16, DTYPE_FP8 = 0, 3
+MAX_TOP_LOGPROBS = 20
+DTYPE_BF16, DTYPE_F32, DTYPE_FP8 = 0, 2, 3
 ROWS_PREFILL, ROWS_DECODE = 0, 1
-GEMM_PLAIN = 0
+GEMM_PLAIN, GEMM_SWIGLU = 0, 1
 SPARSE_ORDER_AUTO, SPARSE_ORDER_QUERY, SPARSE_ORDER_FSA = 0, 1, 2
 
 
@@ -80,6 +82,27 @@ class PackParams(Struct):
         (c_int32, "dst_block dst_block_stride"),
         (c_void_p, "src src_scales src_row_scales"),
         (c_int32, "src_type n_rows"),
+    )
+
+
+class EmbedParams(Struct):
+    _fields_ = fields(
+        (c_void_p, "residual"),
+        (Weights, "table"),
+        (c_void_p, "tokens last_tokens"),
+        (c_int32, "n_rows"),
+        (c_float, "scale"),
+    )
+
+
+class NormParams(Struct):
+    _fields_ = fields(
+        (Activations, "out"),
+        (c_void_p, "residual"),
+        (Activations, "delta"),
+        (c_void_p, "weight rows"),
+        (c_int32, "n_rows width"),
+        (c_float, "delta_scale out_scale eps"),
     )
 
 
@@ -146,6 +169,33 @@ class AttentionLimits(Struct):
     )
 
 
+class SampleRow(Struct):
+    _fields_ = fields(
+        (c_uint64, "seed"),
+        (c_int32, "position slot forced_token n_top_logprobs top_k"),
+        (c_float, "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty"),
+    )
+
+
+class SampleResult(Struct):
+    _fields_ = fields(
+        (c_int32, "token"),
+        (c_float, "logprob"),
+        (c_int32, "faulty"),
+        (c_int32 * MAX_TOP_LOGPROBS, "top_tokens"),
+        (c_float * MAX_TOP_LOGPROBS, "top_logprobs"),
+    )
+
+
+class SampleParams(Struct):
+    _fields_ = fields(
+        (c_void_p, "results last_tokens token_counts"),
+        (Activations, "logits"),
+        (c_void_p, "rows"),
+        (c_int32, "n_rows vocab_size"),
+    )
+
+
 def operation(params: type[Struct]) -> Any:
     return CFUNCTYPE(None, c_void_p, POINTER(params))
 
@@ -161,14 +211,17 @@ class DeviceOps(Struct):
             "score_blocks_workspace_bytes attend_workspace_bytes",
         ),
         (operation(PackParams), "pack"),
-        (c_void_p, "fill_random embed norm quantize"),
+        (c_void_p, "fill_random"),
+        (operation(EmbedParams), "embed"),
+        (operation(NormParams), "norm"),
+        (c_void_p, "quantize"),
         (operation(GemmParams), "gemm"),
         (operation(PrepareParams), "prepare"),
         (operation(ScoreBlocksParams), "score_blocks"),
         (operation(TopBlocksParams), "top_blocks"),
         (c_void_p, "max_pooling_1d_varlen"),
         (operation(AttendParams), "attend"),
-        (c_void_p, "sample"),
+        (operation(SampleParams), "sample"),
     )
 
 

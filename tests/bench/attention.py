@@ -55,6 +55,34 @@ class Problem:
         return q, k, v
 
 
+def sparsity(shape: Shape) -> abi.Sparsity:
+    return abi.Sparsity(
+        init_blocks=1,
+        local_blocks=shape.window // PAGE_TOKENS,
+        n_chosen=shape.topk - 2,
+        first_sparse=shape.kept_tokens,
+    )
+
+
+def workspace(harness: Harness, sparse: bool, n_seqs: int, max_len: int) -> Tensor:
+    """A sparse layer's also serves the batches that are too short to choose blocks."""
+    shape = harness.shape
+    limits = abi.AttentionLimits(
+        max_prefill_rows=shape.chunk_rows,
+        max_decode_rows=n_seqs,
+        max_len=max_len,
+        n_heads=shape.n_heads,
+        n_kv_heads=shape.n_kv_heads,
+        head_dim=shape.head_dim,
+    )
+    sizes_bytes = [1, harness.ops.attend_workspace_bytes(limits)]
+    if sparse:
+        limits.n_chosen, limits.order = sparsity(shape).n_chosen, ORDERS[harness.settings.sparse_order]
+        sizes_bytes.append(harness.ops.score_blocks_workspace_bytes(limits))
+        sizes_bytes.append(harness.ops.attend_workspace_bytes(limits))
+    return harness.poison(torch.uint8, max(sizes_bytes))
+
+
 class Layer:
     """A problem's inputs, and what all steps on them share."""
 
@@ -66,25 +94,8 @@ class Layer:
         self.n_pages = problem.n_seqs * problem.length // PAGE_TOKENS
         self.page_table = torch.randperm(self.n_pages, device=harness.device).int().view(problem.n_seqs, -1)
         self.order = ORDERS[harness.settings.sparse_order]
-        self.sparsity = abi.Sparsity(
-            init_blocks=1,
-            local_blocks=shape.window // PAGE_TOKENS,
-            n_chosen=shape.topk - 2,
-            first_sparse=shape.kept_tokens,
-        )
-        limits = abi.AttentionLimits(
-            max_prefill_rows=shape.chunk_rows,
-            max_decode_rows=problem.n_seqs,
-            max_len=problem.length,
-            n_heads=shape.n_heads,
-            n_kv_heads=shape.n_kv_heads,
-            head_dim=shape.head_dim,
-            n_chosen=self.sparsity.n_chosen if problem.sparse else 0,
-            order=self.order,
-        )
-        scoring_bytes = harness.ops.score_blocks_workspace_bytes(limits) if problem.sparse else 0
-        attending_bytes = harness.ops.attend_workspace_bytes(limits)
-        self.workspace = harness.poison(torch.uint8, max(scoring_bytes, attending_bytes, 1))
+        self.sparsity = sparsity(shape)
+        self.workspace = workspace(harness, problem.sparse, problem.n_seqs, problem.length)
 
     def cache(self, kv: Tensor, pooled: Tensor) -> abi.KvCache:
         shape = self.harness.shape

@@ -73,6 +73,7 @@ class Harness:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.shape, self.device = settings, settings.shape, settings.device
         self.on_gpu = self.device == "cuda"
+        self.sharing_notes: dict[int, str] = {}  # By length, to spare later cases a prefill.
         library = ctypes.CDLL(str(BUILD / "kernels/libskim.so"))
         self._handle, err = ctypes.POINTER(abi.Device)(), abi.Error()
         out = ctypes.byref(self._handle)
@@ -103,6 +104,10 @@ class Harness:
         self.synchronize()
         torch.cuda.empty_cache()
 
+    def free_bytes(self) -> int:
+        """Of the GPU's memory, whichever processes hold the rest."""
+        return torch.cuda.mem_get_info()[0] if self.on_gpu else 0
+
     def random(self, *size: int) -> Tensor:
         return torch.randn(size, dtype=torch.bfloat16, device=self.device)
 
@@ -115,8 +120,8 @@ class Harness:
         """How many copies of a case's data it takes to keep them out of the L2 cache."""
         return -(-ROTATION_BYTES // touched_bytes) if self.on_gpu else 2
 
-    def median_s(self, works: Sequence[Work]) -> float:
-        """The time that the works take, one after the other, as a graph."""
+    def capture(self, works: Sequence[Work]) -> Work:
+        """Returns what runs the works one after the other: on a GPU, a graph."""
         self.synchronize()
         replay: Work = partial(run_all, works)
         replay()  # Libraries plan and allocate on first use, which a capture forbids.
@@ -126,6 +131,10 @@ class Harness:
             with torch.cuda.graph(graph, stream=self._stream):
                 replay()
             replay = graph.replay
+        return replay
+
+    def median_s(self, works: Sequence[Work]) -> float:
+        replay = self.capture(works)
         (first_s,) = self._times_s(replay, 1)
         n_replays = min(max(int(TIMING_S / first_s), MIN_REPLAYS), MAX_REPLAYS)
         return statistics.median(self._times_s(replay, n_replays))

@@ -19,12 +19,12 @@ from typing import Any
 
 import torch
 
-from tests.bench import attention, gemm, serve
+from tests.bench import attention, gemm, serve, step
 from tests.bench.abi import MAX_GQA_GROUP, ROWS_DECODE, ROWS_PREFILL
 from tests.bench.harness import Figures, Harness, Settings, WrongResultError
 from tests.bench.shape import TINY, Shape
 
-TIMEOUT_S, SERVE_TIMEOUT_S = 45, 180
+TIMEOUT_S, SERVE_TIMEOUT_S, SWEEP_TIMEOUT_S = 45, 180, 500
 UNITS = {"us": 1e6, "ms": 1e3, "s": 1, "tokens/s": 1}
 ROW = "{:<34}{:>11}{:>11}{:>11}  {:<9}{:>9}{:>10}  {}"
 
@@ -36,6 +36,25 @@ class Case:
     ours: Callable[[Harness], Figures]
     peer: Callable[[Harness], float] | None = None
     peer_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Two cases at each length, all from one daemon. It is slow, so a pattern must hold its word."""
+
+    word: str
+    lengths: list[int]
+    beside_dense: bool
+    suffix: str
+
+    def names(self, length: int) -> tuple[str, str]:
+        """Of the time to the first token, and of the time per token."""
+        stem = f"serve/{self.word}/{length}"
+        return stem + self.suffix, f"{stem}/decode{self.suffix}"
+
+    def chosen(self, pattern: re.Pattern[str]) -> list[str]:
+        names = (name for length in self.lengths for name in self.names(length))
+        return list(filter(pattern.search, names)) if self.word in pattern.pattern else []
 
 
 def gemm_cases(shape: Shape, tiny: bool) -> Iterator[Case]:
@@ -75,6 +94,16 @@ def serve_cases(tiny: bool) -> Iterator[Case]:
     yield Case("serve/start", "s", partial(serve.start, long))
 
 
+def step_cases(tiny: bool) -> Iterator[Case]:
+    for length in [64, 512] if tiny else [1024, 131072]:
+        yield Case(f"step/1x{length}", "us", partial(step.decode, length))
+
+
+def sweeps(tiny: bool, suffix: str) -> Iterator[Sweep]:
+    yield Sweep("sweep", [64, 512] if tiny else [1024 * n for n in (1, 8, 32, 64, 128, 256)], True, suffix)
+    yield Sweep("long", [1024 if tiny else 2**20], False, suffix)
+
+
 class Worker:
     """Measures in a child, which is replaced when it fails: a kernel that faults, asserts or hangs takes its
     process with it. The parent never touches the device, so it can fork and spare the child's imports."""
@@ -83,6 +112,7 @@ class Worker:
         self.settings, self.timeout_s = settings, timeout_s
         self.card: str | None = None
         self.failures: list[str] = []
+        self.n_reported = 0  # Of the failures.
         self._child: tuple[Any, Connection] | None = None
 
     def measure(self, what: str, job: Callable[[Harness], Any]) -> Any:
@@ -140,24 +170,49 @@ class Worker:
             pipe.send((harness and harness.card, result))
 
 
-def run(case: Case, worker: Worker, with_peer: bool) -> dict[str, Any]:
-    """Prints the case's row, and returns its record."""
-    n_failures = len(worker.failures)
-    figures = worker.measure(case.name, case.ours)
-    peer = worker.measure(f"{case.name}, peer", case.peer) if case.peer and with_peer else None
+def report(
+    name: str, unit: str, worker: Worker, figures: Figures | None, peer: float | None, peer_name: str | None
+) -> dict[str, Any]:
+    """Prints a case's row, and returns its record."""
     ours, floor, notes = (figures.ours, figures.floor, figures.notes) if figures else (None, None, [])
     values = {"ours": ours, "peer": peer, "floor": floor}
-    values = {key: value and value * UNITS[case.unit] for key, value in values.items()}
-    peer_name = peer and (case.peer_name if worker.settings.device == "cuda" else "PyTorch on the CPU")
+    values = {key: value and value * UNITS[unit] for key, value in values.items()}
+    peer_name = peer_name if peer else None
 
     cells = [f"{value:.{2 if value < 1000 else 0}f}" if value else "-" for value in values.values()]
     speed_up = f"{peer / ours:.2f}x" if ours and peer else "-"
     share = f"{floor / ours:.0%}" if ours and floor else "-"
-    print(ROW.format(case.name, *cells, case.unit, speed_up, share, peer_name or "").rstrip())
-    for note in notes + [f"FAILED {failure}" for failure in worker.failures[n_failures:]]:
+    print(ROW.format(name, *cells, unit, speed_up, share, peer_name or "").rstrip())
+    for note in notes + [f"FAILED {failure}" for failure in worker.failures[worker.n_reported :]]:
         print("   ", note)
+    worker.n_reported = len(worker.failures)
     sys.stdout.flush()
-    return {"case": case.name, "card": worker.card, **values, "peer_name": peer_name, "unit": case.unit}
+    return {"case": name, "card": worker.card, **values, "peer_name": peer_name, "unit": unit}
+
+
+def run(case: Case, worker: Worker, with_peer: bool) -> dict[str, Any]:
+    figures = worker.measure(case.name, case.ours)
+    peer = worker.measure(f"{case.name}, peer", case.peer) if case.peer and with_peer else None
+    peer_name = case.peer_name if worker.settings.device == "cuda" else "PyTorch on the CPU"
+    return report(case.name, case.unit, worker, figures, peer, peer_name)
+
+
+def run_sweep(sweep: Sweep, names: list[str], worker: Worker, with_peer: bool) -> Iterator[dict[str, Any]]:
+    lengths = [length for length in sweep.lengths if set(sweep.names(length)) & set(names)]
+    nested = not any(sweep.names(length)[0] in names for length in lengths)
+
+    def measure(backend: str) -> Any:
+        return worker.measure(
+            f"serve/{sweep.word}, {backend}", partial(serve.sweep, backend, lengths, nested)
+        )
+
+    sparse = measure("infllm-v2")
+    dense = measure("dense") if sweep.beside_dense and with_peer else None
+    for i, length in enumerate(lengths):
+        for j, (name, unit) in enumerate(zip(sweep.names(length), ["s", "ms"], strict=True)):
+            if name in names:
+                ours, peer = sparse and sparse[i][j], dense and dense[i][j].ours
+                yield report(name, unit, worker, ours, peer, "skimd, dense attention")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -176,7 +231,7 @@ def parse_arguments() -> argparse.Namespace:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help=f"per figure: {TIMEOUT_S}, or {SERVE_TIMEOUT_S} in serve/",
+        help=f"per figure: {TIMEOUT_S}, or {SERVE_TIMEOUT_S} in serve/; per sweep: {SWEEP_TIMEOUT_S}",
     )
     return parser.parse_args()
 
@@ -194,14 +249,16 @@ def main() -> int:
     if args.sparse_order != "auto":
         suffix += f"/{args.sparse_order}"
     variable = [
-        replace(case, name=case.name + suffix) for case in [*attention_cases(tiny), *serve_cases(tiny)]
+        replace(case, name=case.name + suffix)
+        for case in [*attention_cases(tiny), *step_cases(tiny), *serve_cases(tiny)]
     ]
     cases = [case for case in [*gemm_cases(shape, tiny), *variable] if args.pattern.search(case.name)]
-    if not cases:
-        print("no case matches; --list prints them all", file=sys.stderr)
+    slow = [(sweep, names) for sweep in sweeps(tiny, suffix) if (names := sweep.chosen(args.pattern))]
+    if not cases and not slow:
+        print("no case matches; --list prints them, with 'sweep|long|' the slow ones too", file=sys.stderr)
         return 2
     if args.list:
-        print(*(case.name for case in cases), sep="\n")
+        print(*(case.name for case in cases), *(name for _, names in slow for name in names), sep="\n")
         return 0
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the worker is closed.
@@ -223,6 +280,10 @@ def main() -> int:
                 SERVE_TIMEOUT_S if case.name.startswith("serve/") else TIMEOUT_S
             )
             print(json.dumps(run(case, worker, not args.no_peers)), file=records, flush=True)
+        worker.timeout_s = args.timeout or SWEEP_TIMEOUT_S
+        for sweep, names in slow:
+            for record in run_sweep(sweep, names, worker, not args.no_peers):
+                print(json.dumps(record), file=records, flush=True)
     return 1 if worker.failures else 0
 
 

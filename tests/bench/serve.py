@@ -15,6 +15,7 @@ import torch
 
 from tests.bench import abi, attention, gemm
 from tests.bench.harness import Figures, Harness, WrongResultError
+from tests.bench.model import sharing_notes
 from tests.bench.shape import Shape
 from tests.e2e.server import Server
 
@@ -42,14 +43,16 @@ def write_weights(path: Path, shape: Shape) -> None:
 
 
 @contextmanager
-def serving(harness: Harness, length: int, from_files: bool = False) -> Iterator[tuple[Server, float]]:
+def serving(
+    harness: Harness, length: int, from_files: bool = False, backend: str = "auto"
+) -> Iterator[tuple[Server, float]]:
     """Gives the daemon, and the seconds from its launch until it was ready."""
     harness.release_memory()
     with tempfile.TemporaryDirectory(prefix="skimd-bench-") as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(harness.shape.config(length + SPARE_TOKENS)))
         flags = ["--device", harness.device, "--quantization", "fp8"]
-        flags += ["--sparse-order", harness.settings.sparse_order]
+        flags += ["--attention-backend", backend, "--sparse-order", harness.settings.sparse_order]
         if from_files:
             write_weights(folder / "model.safetensors", harness.shape)
         else:
@@ -59,9 +62,12 @@ def serving(harness: Harness, length: int, from_files: bool = False) -> Iterator
             yield daemon, time.perf_counter() - launch
 
 
-def request(shape: Shape, length: int, n_tokens: int) -> bytes:
+def random_prompt(shape: Shape, length: int) -> list[int]:
+    return random.choices(range(shape.vocabulary), k=length)
+
+
+def request(prompt: list[int], n_tokens: int) -> bytes:
     """HTTP/1.0, so that the reply comes unchunked and ends with the connection."""
-    prompt = random.choices(range(shape.vocabulary), k=length)
     fields = {"prompt": prompt, "max_tokens": n_tokens, "ignore_eos": True, "logprobs": 0, "stream": True}
     body = json.dumps(fields).encode()
     return b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
@@ -86,8 +92,12 @@ def parse(pieces: list[tuple[float, bytes]], n_tokens: int) -> Arrivals:
 
 
 def generate(daemon: Server, shape: Shape, n_clients: int, length: int, n_tokens: int) -> list[Arrivals]:
-    """Streams distinct prompts at once. Replies are parsed afterwards, lest Python be what is measured."""
-    requests = [request(shape, length, n_tokens) for _ in range(n_clients)]
+    return stream(daemon, [random_prompt(shape, length) for _ in range(n_clients)], n_tokens)
+
+
+def stream(daemon: Server, prompts: list[list[int]], n_tokens: int) -> list[Arrivals]:
+    """Sends the prompts at once. Replies are parsed afterwards, lest Python be what is measured."""
+    requests = [request(prompt, n_tokens) for prompt in prompts]
     replies: list[list[tuple[float, bytes]]] = [[] for _ in requests]
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         start = time.perf_counter()
@@ -116,12 +126,14 @@ def decode(n_seqs: int, length: int, harness: Harness) -> Figures:
     n_tokens = sum(start < when <= end for arrivals in streams for when in arrivals)
     if not n_tokens:
         raise WrongResultError("the sequences were never seen to decode together")
-    return Figures((end - start) * n_seqs / n_tokens, floor_s, [f"prefill took {start:.2f} s"])
+    notes = [f"prefill took {start:.2f} s", *sharing_notes(harness, length)]
+    return Figures((end - start) * n_seqs / n_tokens, floor_s, notes)
 
 
 def first_token(length: int, harness: Harness) -> Figures:
     with serving(harness, length) as (daemon, _):
-        return Figures(generate(daemon, harness.shape, 1, length, 1)[0][0])
+        ((seconds,),) = generate(daemon, harness.shape, 1, length, 1)
+    return Figures(seconds, notes=sharing_notes(harness, length))
 
 
 def first_token_peer(length: int, harness: Harness) -> float:
@@ -129,6 +141,31 @@ def first_token_peer(length: int, harness: Harness) -> float:
     chunk_s = sum(gemm.cublas(False, shape.chunk_rows, k, n, harness) for k, n in shape.gemms)
     attention_s = attention.cudnn(attention.Problem(False, abi.ROWS_PREFILL, 1, length), harness)
     return shape.n_layers * (attention_s + chunk_s * length / shape.chunk_rows)
+
+
+def sweep(backend: str, lengths: list[int], nested: bool, harness: Harness) -> list[tuple[Figures, Figures]]:
+    """The times to the first token and per token at each length, from one daemon.
+
+    Nested prompts each continue the one before, so the prefix cache spares most of the prefill.
+    """
+    shape, bytes_per_s = harness.shape, harness.bytes_per_s
+    prompt: list[int] = []
+    points = []
+    with serving(harness, max(*lengths, 2 * shape.kept_tokens), backend=backend) as (daemon, _):
+        generate(daemon, shape, 1, 2 * shape.kept_tokens, 2)  # Kernels are loaded on first use.
+        free_bytes = harness.free_bytes()
+        for length in lengths:
+            prefix = prompt if nested else []
+            prompt = prefix + random_prompt(shape, length - len(prefix))
+            (arrivals,) = stream(daemon, [prompt], 1 + N_TIMED_STEPS)
+            token_s = (arrivals[-1] - arrivals[0]) / N_TIMED_STEPS
+            floor_s = shape.step_read_bytes(1, length) / bytes_per_s
+            points.append((Figures(arrivals[0]), Figures(token_s, floor_s)))
+        notes = [f"GPU memory in use grew by {(free_bytes - harness.free_bytes()) / 2**20:.0f} MiB"]
+    if backend != "dense":
+        for figures in points[-1]:
+            figures.notes = notes + sharing_notes(harness, lengths[-1])
+    return points
 
 
 def throughput(n_clients: int, length: int, harness: Harness) -> Figures:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,9 @@ import torch
 
 from tests.bench.attention import check_choice
 from tests.bench.harness import WrongResultError, check_close
+from tests.bench.main import Sweep
 from tests.bench.shape import Shape
+from tests.bench.step import charge, read_bytes
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.unsanitized
@@ -46,14 +49,34 @@ def bench(*arguments):
 
 
 def test_every_case_runs(tmp_path):
-    table = bench("--device", "cpu", "--stages", "--kernels", "--json", tmp_path / "figures")
+    table = bench("sweep|long|", "--device", "cpu", "--stages", "--kernels", "--json", tmp_path / "figures")
     records = [json.loads(line) for line in (tmp_path / "figures").read_text().splitlines()]
-    assert {record["case"].split("/")[0] for record in records} == {"gemm", "dense", "infllm", "serve"}
+    cases = {record["case"]: record for record in records}
+    assert {case.split("/")[0] for case in cases} == {"gemm", "dense", "infllm", "step", "serve"}
+    assert cases["serve/sweep/512/decode"]["peer"] > 0
+    assert "serve/long/1024" in cases
     for record in records:
         assert record.keys() == {"case", "card", "ours", "peer", "peer_name", "floor", "unit"}
         assert record["ours"] > 0
-        assert record["peer"] or record["case"].startswith("serve/")
+        assert record["peer"] or record["case"].startswith(("serve/", "step/"))
     assert "top_blocks" in table
+    assert "neighbouring tokens share" in table.partition("serve/")[2]
+
+
+def test_slow_cases_need_their_word():
+    sweep = Sweep("sweep", [64, 512], True, "")
+    assert not sweep.chosen(re.compile("serve"))
+    assert sweep.chosen(re.compile("sweep/.*/decode")) == ["serve/sweep/64/decode", "serve/sweep/512/decode"]
+
+
+def test_overlapping_kernels_are_charged_once():
+    spans = [(10, 14), (11, 20), (12, 19), (23, 25)]
+    assert charge(["a", "b", "c", "a"], spans) == {"a": 4 + 5, "b": 6, "c": 0}
+
+
+def test_the_floors_of_the_stages_sum_to_the_whole():
+    for length in 1024, 131072:
+        assert sum(read_bytes(Shape(), length).values()) == Shape().step_read_bytes(1, length)
 
 
 def test_options_choose_cases_group_and_order():

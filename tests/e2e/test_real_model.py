@@ -5,7 +5,7 @@ import contextlib
 import openai
 import pytest
 
-from tests.bench import quality
+from tests.bench import quality, recall
 from tests.e2e.server import DEVICE, TIMEOUT_S, Server
 from tests.paths import OPTICKS, REAL_MODEL
 
@@ -91,6 +91,11 @@ def test_sparse_attention_drops_blocks_and_still_answers(dense, sparse):
     assert (
         "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.choices[0].message.content
     )
+
+
+def test_sparse_attention_finds_a_pass_key_outside_its_window():
+    with Server(REAL_MODEL, *recall.attention_flags(6)) as server:
+        assert recall.recalls(server, recall.tokenize(server, PASSAGE)[:640], 0.4, 71594)
 
 
 def test_logprobs_match_transformers_and_survive_fp8():

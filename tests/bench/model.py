@@ -1,0 +1,248 @@
+"""One sequence in a model of random weights, queued on libskim as server/model/forward.c queues it.
+
+The weights are distributed as those of --load-format dummy, but are other draws.
+"""
+
+import ctypes
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tests.bench import abi, attention, reference
+from tests.bench.abi import PAGE_TOKENS, SCALE_GROUP
+from tests.bench.harness import Harness, Work, round_up, run_all
+
+GEMMS = ["qkv", "o", "gate_up", "down"]  # In the order of Shape.gemms.
+MAX_SHARING_TOKENS = 131072  # Finding what tokens share takes a prefill of its own.
+
+Queue = list[tuple[str, Work]]  # Operations, each with the name of its stage.
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    weights: dict[str, abi.Weights]
+    cache: abi.KvCache
+
+
+class Model:
+    def __init__(self, harness: Harness, max_len: int) -> None:
+        shape, poison = harness.shape, harness.poison
+        self.harness, self.max_len = harness, max_len
+        config = shape.config(max_len)
+        self.embed_scale, self.eps = config["scale_emb"], config["rms_norm_eps"]
+        self.residual_scale = config["scale_depth"] / math.sqrt(shape.n_layers)
+        self.logit_scale = config["dim_model_base"] / shape.hidden
+
+        n_pages = math.ceil(max_len / PAGE_TOKENS)
+        self.page_table = torch.randperm(n_pages, device=harness.device).int()
+        self.layers = [self._layer(n_pages) for _ in range(shape.n_layers)]
+        table = abi.DTYPE_BF16, shape.hidden, shape.vocabulary
+        self.embedding = self._weights(*table, 1 / self.embed_scale)
+        self.head = self._weights(*table, shape.hidden**-0.5 / self.logit_scale)
+        self.final_norm = self._signs()
+        self.inv_freq = reference.inverse_frequencies(shape.head_dim, harness.device)
+
+        n_rows = shape.chunk_rows
+        self.residual = poison(torch.float32, n_rows, shape.hidden)
+        self.normed = self._rows(abi.DTYPE_FP8, shape.hidden)
+        self.qkv = self._rows(abi.DTYPE_BF16, shape.q_width + 2 * shape.kv_width)
+        self.q = poison(torch.bfloat16, n_rows, shape.q_width)
+        self.attended = self._rows(abi.DTYPE_FP8, shape.q_width)
+        self.gated = self._rows(abi.DTYPE_FP8, shape.intermediate)
+        self.delta = self._rows(abi.DTYPE_BF16, shape.hidden)
+        self.head_input = self._rows(abi.DTYPE_BF16, shape.hidden)
+        self.logits = poison(torch.float32, 1, round_up(shape.vocabulary, SCALE_GROUP))
+        self.result = poison(torch.uint8, ctypes.sizeof(abi.SampleResult))
+        self.last_tokens = self.integers([0])
+
+        self.sparsity = attention.sparsity(shape)
+        self.order = attention.ORDERS[harness.settings.sparse_order]
+        self.workspace = attention.workspace(harness, True, 1, max_len)
+        self.scores = poison(torch.bfloat16, shape.n_kv_heads, n_rows, round_up(n_pages, 64))
+        self.chosen = poison(torch.int32, shape.n_kv_heads * n_rows * self.sparsity.n_chosen)
+
+    def _weights(self, dtype: int, k: int, n: int, deviation: float) -> abi.Weights:
+        harness, padded_n, fp8 = self.harness, round_up(n, SCALE_GROUP), dtype == abi.DTYPE_FP8
+        w = abi.Weights(
+            data=harness.poison(torch.uint8 if fp8 else torch.bfloat16, padded_n, k),
+            scales=harness.poison(torch.float32, padded_n // SCALE_GROUP, k // SCALE_GROUP) if fp8 else None,
+            type=dtype,
+            n=n,
+            k=k,
+        )
+        values = harness.random(n, k).mul_(deviation)
+        pack = abi.PackParams(dst=w, dst_block_stride=1, src=values, src_type=abi.DTYPE_BF16, n_rows=n)
+        harness.synchronize()
+        harness.bind("pack", pack)()
+        harness.synchronize()
+        return w
+
+    def _signs(self) -> Tensor:
+        return torch.where(self.harness.random(self.harness.shape.hidden) < 0, -1.0, 1.0)
+
+    def _layer(self, n_pages: int) -> Layer:
+        harness, shape = self.harness, self.harness.shape
+        weights = [self._weights(abi.DTYPE_FP8, k, n, k**-0.5) for k, n in shape.gemms]
+        pages = abi.KvCache(
+            kv=harness.poison(torch.uint8, n_pages, shape.kv_page_bytes),
+            pooled=harness.poison(torch.uint8, n_pages, shape.pooled_page_bytes),
+            n_kv_heads=shape.n_kv_heads,
+            head_dim=shape.head_dim,
+        )
+        return Layer(self._signs(), self._signs(), dict(zip(GEMMS, weights, strict=True)), pages)
+
+    def _rows(self, dtype: int, width: int) -> abi.Activations:
+        poison, n_rows = self.harness.poison, self.harness.shape.chunk_rows
+        return abi.Activations(
+            data=poison(torch.bfloat16, n_rows, width),
+            scales=poison(torch.float32, width // SCALE_GROUP, n_rows),
+            type=dtype,
+            stride=width,
+            scale_stride=n_rows,
+        )
+
+    def integers(self, values: list[int] | range) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.harness.device)
+
+    def batch(self, kind: int, positions: range, max_len: int) -> abi.Batch:
+        return abi.Batch(
+            kind=kind,
+            n_rows=len(positions),
+            n_seqs=1,
+            max_len=max_len,
+            cu_seqlens=self.integers([0, len(positions)]),
+            cache_lens=self.integers(positions[:1]),
+            slots=self.integers([0]),
+            positions=self.integers(positions),
+            row_slots=self.integers([0] * len(positions)),
+            page_table=self.page_table,
+            page_table_stride=len(self.page_table),
+        )
+
+    def _norm(self, weight: Tensor, n_rows: int, **changes: object) -> tuple[str, Work]:
+        fields = {"out": self.normed, "delta": self.delta, "out_scale": 1} | changes
+        params = abi.NormParams(
+            residual=self.residual,
+            weight=weight,
+            n_rows=n_rows,
+            width=self.harness.shape.hidden,
+            delta_scale=self.residual_scale,
+            eps=self.eps,
+            **fields,
+        )
+        return "norm", self.harness.bind("norm", params)
+
+    def _project(
+        self, batch: abi.Batch, layer: Layer, name: str, rows: abi.Activations, out: abi.Activations
+    ) -> tuple[str, Work]:
+        epilogue = abi.GEMM_SWIGLU if name == "gate_up" else abi.GEMM_PLAIN
+        params = abi.GemmParams(
+            out=out, in_=rows, w=layer.weights[name], n_rows=batch.n_rows, kind=batch.kind, epilogue=epilogue
+        )
+        return name, self.harness.bind("gemm", params)
+
+    def _attention(self, batch: abi.Batch, layer: Layer) -> Queue:
+        shape = self.harness.shape
+        common = {"q": self.q, "cache": layer.cache, "batch": batch, "n_heads": shape.n_heads}
+        params: dict[str, abi.Struct] = {}
+        params["prepare"] = abi.PrepareParams(
+            qkv=self.qkv,
+            k_column=shape.q_width,
+            v_column=shape.q_width + shape.kv_width,
+            inv_freq=self.inv_freq,
+            rope_scale=1,
+            **common,
+        )
+        choice = {}
+        if batch.max_len > shape.kept_tokens:
+            stride = round_up(math.ceil(batch.max_len / PAGE_TOKENS), 64)
+            scores = {"scores": self.scores, "score_stride": stride, "sparsity": self.sparsity}
+            params["score_blocks"] = abi.ScoreBlocksParams(workspace=self.workspace, **scores, **common)
+            params["top_blocks"] = abi.TopBlocksParams(
+                chosen=self.chosen, batch=batch, n_kv_heads=shape.n_kv_heads, **scores
+            )
+            choice = {"chosen": self.chosen, "sparsity": self.sparsity, "order": self.order}
+        params["attend"] = abi.AttendParams(out=self.attended, workspace=self.workspace, **choice, **common)
+        return [(name, self.harness.bind(name, params[name])) for name in params]
+
+    def forward(self, batch: abi.Batch, tokens: Tensor) -> Queue:
+        """Ends with the logits of the last row."""
+        embed = abi.EmbedParams(
+            residual=self.residual,
+            table=self.embedding,
+            tokens=tokens,
+            last_tokens=self.last_tokens,
+            n_rows=batch.n_rows,
+            scale=self.embed_scale,
+        )
+        queue = [("embed", self.harness.bind("embed", embed))]
+        for index, layer in enumerate(self.layers):
+            delta = self.delta if index else abi.Activations()
+            queue += [
+                self._norm(layer.attention_norm, batch.n_rows, delta=delta),
+                self._project(batch, layer, "qkv", self.normed, self.qkv),
+                *self._attention(batch, layer),
+                self._project(batch, layer, "o", self.attended, self.delta),
+                self._norm(layer.mlp_norm, batch.n_rows),
+                self._project(batch, layer, "gate_up", self.normed, self.gated),
+                self._project(batch, layer, "down", self.gated, self.delta),
+            ]
+        last = self.integers([batch.n_rows - 1])
+        head = abi.GemmParams(
+            out=self._logits(), in_=self.head_input, w=self.head, n_rows=1, kind=abi.ROWS_DECODE
+        )
+        return [
+            *queue,
+            self._norm(self.final_norm, 1, out=self.head_input, rows=last, out_scale=self.logit_scale),
+            ("head", self.harness.bind("gemm", head)),
+        ]
+
+    def _logits(self) -> abi.Activations:
+        return abi.Activations(data=self.logits, type=abi.DTYPE_F32, stride=self.logits.shape[1])
+
+    def sample(self) -> Queue:
+        """As for a request with the default settings."""
+        harness = self.harness
+        row = abi.SampleRow(forced_token=-1, temperature=1, top_p=1, repetition_penalty=1)
+        params = abi.SampleParams(
+            results=self.result,
+            last_tokens=self.last_tokens,
+            token_counts=self.integers([0] * harness.shape.vocabulary),
+            logits=self._logits(),
+            rows=torch.tensor(list(bytes(row)), dtype=torch.uint8, device=harness.device),
+            n_rows=1,
+            vocab_size=harness.shape.vocabulary,
+        )
+        return [("sample", harness.bind("sample", params))]
+
+    def run(self, queue: Queue) -> None:
+        self.harness.synchronize()  # No kernel may be writing a batch while its reader starts.
+        run_all([work for _, work in queue])
+        self.harness.synchronize()
+
+    def prefill(self, length: int) -> None:
+        """Of a random prompt, whose last token goes into last_tokens. Notes how alike its choices were."""
+        shape = self.harness.shape
+        prompt = torch.randint(shape.vocabulary, (length,), dtype=torch.int32, device=self.harness.device)
+        self.last_tokens.copy_(prompt[-1:])
+        for start in range(0, length, shape.chunk_rows):
+            chunk = range(start, min(start + shape.chunk_rows, length))
+            self.run(self.forward(self.batch(abi.ROWS_PREFILL, chunk, chunk.stop), prompt[start:]))
+        if length >= shape.kept_tokens + PAGE_TOKENS:
+            size = shape.n_kv_heads, len(chunk), self.sparsity.n_chosen
+            note = attention.sharing_note(self.chosen[: math.prod(size)].view(size))
+            self.harness.sharing_notes[length] = f"{note} (step/'s model, last layer, {length} tokens)"
+
+
+def sharing_notes(harness: Harness, length: int) -> list[str]:
+    """The daemon's choices never leave the device, so this model stands in for its own."""
+    length = min(length, MAX_SHARING_TOKENS)
+    if length < harness.shape.kept_tokens + PAGE_TOKENS:
+        return []
+    if length not in harness.sharing_notes:
+        Model(harness, length).prefill(length)
+    return [harness.sharing_notes[length]]
