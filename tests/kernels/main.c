@@ -7,6 +7,10 @@
 
 enum { EXIT_USAGE = 2, EXIT_SKIPPED = 77 };
 
+#ifndef ALWAYS_SMALL
+#define ALWAYS_SMALL 0
+#endif
+
 static int usage(void)
 {
     fputs("usage: test_kernels cpu|cpu-portable|cuda [--small] [PATTERN]\n"
@@ -20,7 +24,7 @@ int main(int argc, char **argv)
 {
     const char *words[2] = {NULL, NULL};
     size_t n_words = 0;
-    bool list = false, small = false;
+    bool list = false, small = ALWAYS_SMALL;
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--list") == 0)
             list = true;
@@ -31,9 +35,6 @@ int main(int argc, char **argv)
         else
             return usage();
     }
-#ifdef ALWAYS_SMALL
-    small = true;
-#endif
     const char *name = words[0] ? words[0] : "";
     const bool cuda = strcmp(name, "cuda") == 0, portable = strcmp(name, "cpu-portable") == 0;
     const bool cpu = portable || strcmp(name, "cpu") == 0;
