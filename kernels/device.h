@@ -5,6 +5,7 @@
  * event_wait() or synchronize() returns it. */
 #pragma once
 #include "base/error.h"
+#include "kernels/nsa.h"
 #include "kernels/ops.h"
 
 #ifdef __cplusplus
@@ -60,6 +61,11 @@ struct device_ops {
     void (*max_pooling_1d_varlen)(struct device *device, const struct max_pooling_params *params);
     void (*attend)(struct device *device, const struct attend_params *params);
     void (*sample)(struct device *device, const struct sample_params *params);
+
+    /* See nsa.h. */
+    size_t (*nsa_workspace_bytes)(const struct attention_limits *limits, const struct nsa_shape *shape);
+    void (*nsa_compress)(struct device *device, const struct nsa_compress_params *params);
+    void (*nsa_attend)(struct device *device, const struct nsa_attend_params *params);
 };
 
 enum device_kind { DEVICE_CPU, DEVICE_CUDA };

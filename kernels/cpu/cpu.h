@@ -60,3 +60,7 @@ void cpu_top_blocks(struct device *device, const struct top_blocks_params *param
 void cpu_max_pooling_1d_varlen(struct device *device, const struct max_pooling_params *params);
 void cpu_attend(struct device *device, const struct attend_params *params);
 void cpu_sample(struct device *device, const struct sample_params *params);
+
+size_t cpu_nsa_workspace_bytes(const struct attention_limits *limits, const struct nsa_shape *shape);
+void cpu_nsa_compress(struct device *device, const struct nsa_compress_params *params);
+void cpu_nsa_attend(struct device *device, const struct nsa_attend_params *params);

@@ -118,6 +118,9 @@ static const struct device_ops cpu_ops = {
     .max_pooling_1d_varlen = cpu_max_pooling_1d_varlen,
     .attend = cpu_attend,
     .sample = cpu_sample,
+    .nsa_workspace_bytes = cpu_nsa_workspace_bytes,
+    .nsa_compress = cpu_nsa_compress,
+    .nsa_attend = cpu_nsa_attend,
 };
 
 int cpu_device_open_with(struct device **out, const struct cpu_loops *loops, int n_threads, struct error *err)

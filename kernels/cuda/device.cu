@@ -196,6 +196,9 @@ static constexpr device_ops CUDA_OPS = [] {
     ops.gemm = cuda_gemm;
     ops.score_blocks = cuda_score_blocks;
     ops.attend = cuda_attend;
+    ops.nsa_workspace_bytes = cuda_nsa_workspace_bytes;
+    ops.nsa_compress = cuda_nsa_compress;
+    ops.nsa_attend = cuda_nsa_attend;
     return ops;
 }();
 

@@ -69,3 +69,36 @@ __device__ __forceinline__ uint16_t *pooled_row(const kv_cache &cache, int page,
     return static_cast<uint16_t *>(cache.pooled) +
            ((int64_t(page) * cache.n_kv_heads + kv_head) * (FINE_PER_PAGE + 1) + row) * cache.head_dim;
 }
+
+/* NSA's compressed windows. Slot s of a sequence is for the one that ends with token (s + 1) * stride - 1. A
+ * page holds, for each KV head, the keys and then the values of its slots, as short panels that are swizzled
+ * by the slot: gathered end to end, they make whole ones. A slot without a window holds zeros. */
+struct window_pages {
+    uint8_t *data;
+    int n_kv_heads, stride_shift;
+
+    __device__ int slots_per_page() const
+    {
+        return max(PAGE_TOKENS >> stride_shift, 1);
+    }
+
+    __device__ int block_of(int slot) const
+    {
+        return (((slot + 1) << stride_shift) - 1) / PAGE_TOKENS;
+    }
+
+    /* Half 0 is the keys, and half 1 the values. */
+    template <int D>
+    __device__ uint8_t *panels(int page, int kv_head, int half) const
+    {
+        return data + ((int64_t(page) * n_kv_heads + kv_head) * 2 + half) * (slots_per_page() * D * 2);
+    }
+
+    /* Of a stored column, from the start of panels(). */
+    __device__ int offset(int slot, int column) const
+    {
+        const int n_slots = slots_per_page();
+        return (column / 64 * n_slots + (slot & (n_slots - 1))) * PANEL_ROW_BYTES +
+               (column % 64 * 2 ^ slot % 8 * 16);
+    }
+};

@@ -49,3 +49,7 @@ void cuda_sample(device *base, const sample_params *params);
 
 size_t cuda_score_blocks_workspace_bytes(const attention_limits *limits);
 size_t cuda_attend_workspace_bytes(const attention_limits *limits);
+
+size_t cuda_nsa_workspace_bytes(const attention_limits *limits, const nsa_shape *shape);
+void cuda_nsa_compress(device *base, const nsa_compress_params *params);
+void cuda_nsa_attend(device *base, const nsa_attend_params *params);

@@ -222,6 +222,7 @@ class DeviceOps(Struct):
         (c_void_p, "max_pooling_1d_varlen"),
         (operation(AttendParams), "attend"),
         (operation(SampleParams), "sample"),
+        (c_void_p, "nsa_workspace_bytes nsa_compress nsa_attend"),
     )
 
 

@@ -226,6 +226,7 @@ static size_t select_cases(struct CMUnitTest *selected, const char *pattern, enu
     add_attention_cases();
     add_block_cases();
     add_invariance_cases();
+    add_nsa_cases();
     add_vector_cases();
     add_sample_cases();
 

@@ -93,6 +93,7 @@ static void make_cache(struct scene *scene)
     }
     const int32_t n_slots = scene->n_seqs + 3, stride = CEIL_DIV(max_len, PAGE_TOKENS) + 1;
     const int32_t *next_page = random_permutation(n_pages);
+    scene->n_pages = n_pages;
     scene->slots = random_permutation(n_slots);
     int32_t *table = HOST_ARRAY(int32_t, n_slots * stride);
     for (int32_t i = 0; i < n_slots * stride; i++)

@@ -23,7 +23,7 @@ struct layer {
 
 struct scene {
     struct layer layer;
-    int32_t n_heads, n_seqs;
+    int32_t n_heads, n_seqs, n_pages;
     const int32_t *lengths, *slots; /* slots[n_seqs] is for padding rows. */
     float *q_norm, *k_norm, *inv_freq;
     struct prepare_params prepare; /* All that stays the same from step to step. */

@@ -24,14 +24,6 @@ struct prefill_workspace {
     }
 };
 
-/* The position from which a prefill row takes FSA's order. */
-int first_by_block(sparse_order order, int group)
-{
-    if (order != SPARSE_ORDER_AUTO)
-        return order == SPARSE_ORDER_FSA ? 0 : INT32_MAX;
-    return group <= 8 ? 0 : INT32_MAX;
-}
-
 void check_heads(const kv_cache &cache, int n_heads)
 {
     assert(cache.head_dim == 64 || cache.head_dim == 128);
@@ -39,6 +31,13 @@ void check_heads(const kv_cache &cache, int n_heads)
 }
 
 } // namespace
+
+int first_by_block(sparse_order order, int group)
+{
+    if (order != SPARSE_ORDER_AUTO)
+        return order == SPARSE_ORDER_FSA ? 0 : INT32_MAX;
+    return group <= 8 ? 0 : INT32_MAX;
+}
 
 size_t cuda_attend_workspace_bytes(const attention_limits *limits)
 {
@@ -70,11 +69,11 @@ void cuda_attend(device *base, const attend_params *params)
         attend_chosen_by_block(device, p, workspace.chosen, boundary, workspace.rest);
 
     if (p.out.type != DTYPE_FP8 || p.cache.head_dim == SCALE_GROUP)
-        return attend_prefill(device, p, workspace.chosen);
+        return attend_prefill(device, p, key_view::of(p.sparsity), workspace.chosen);
     const quantize_params quantize = {p.out, workspace.unquantised, p.batch.n_rows,
                                       p.n_heads * p.cache.head_dim};
     p.out = workspace.unquantised;
-    attend_prefill(device, p, workspace.chosen);
+    attend_prefill(device, p, key_view::of(p.sparsity), workspace.chosen);
     cuda_quantize(base, &quantize);
 }
 

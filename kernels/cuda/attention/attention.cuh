@@ -1,6 +1,7 @@
 /* The parts of attend(), and the partial results that pass between them. */
 #pragma once
 #include "kernels/cuda/attention/fragments.cuh"
+#include "kernels/cuda/attention/view.cuh"
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/ops.cuh"
 
@@ -119,16 +120,18 @@ class blend
 void attend_decode(cuda_device &device, const attend_params &p);
 size_t attend_decode_workspace_bytes(const attention_limits &limits);
 
-/* The chosen blocks of the sparse rows at positions [from, to), into out [n_rows][n_heads]. */
-void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            int to);
-void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            void *workspace);
-size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits);
+/* The position from which a prefill row takes FSA's order. */
+int first_by_block(sparse_order order, int group);
 
-/* Everything else that prefill rows see, on top of `chosen` for the sparse ones. FP8 out needs heads of 128.
- */
-void attend_prefill(cuda_device &device, const attend_params &p, const partials &chosen);
+/* The chosen blocks of the sparse rows at positions [from, to), into out [n_rows][n_heads].
+ * A block is a page, or a half or a quarter of one. */
+void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to, int block_tokens = PAGE_TOKENS);
+void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from, void *workspace, int block_tokens = PAGE_TOKENS);
+size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits, int block_tokens = PAGE_TOKENS);
+
+/* What prefill rows see in the view, on top of `chosen` for the sparse ones if that has outputs. FP8 out needs
+ * heads of 128. log_sums [n_rows][n_heads] is optional. */
+void attend_prefill(cuda_device &device, const attend_params &p, const key_view &view, const partials &chosen, float *log_sums = nullptr);
 
 void score_prefill(cuda_device &device, const score_blocks_params &p);
 void score_decode(cuda_device &device, const score_blocks_params &p);

@@ -19,7 +19,7 @@ constexpr int JOB_ROWS = 1024; /* Pairs times heads: a popular block becomes sev
 
 /* Up to JOB_ROWS / group entries of one list. */
 struct job {
-    int page, kv_head;
+    int page, first_key, kv_head;
     int counter;  /* Index of the list's length in `lengths`. */
     int first;    /* Where the job starts in its list ... */
     int64_t list; /* ... and where that starts in `lists`. */
@@ -28,7 +28,7 @@ struct job {
 struct pass {
     int first_row, n_rows;
     int from; /* Rows at earlier positions are left alone. */
-    int n_blocks, group;
+    int n_blocks, block_tokens, group;
     partials pairs; /* [n_kv_heads][n_rows][n_chosen][group] */
     int *lists; /* [n_kv_heads][n_blocks][n_rows]: row * n_chosen + rank; each sequence from its first row. */
     int *lengths; /* [sequence of the pass][n_kv_heads][n_blocks] */
@@ -43,11 +43,12 @@ int rows_per_pass(int n_rows, int n_heads, int head_dim, int n_chosen)
                    MAX(PARTIAL_BUDGET_BYTES / row_bytes / 64 * 64, size_t(1))));
 }
 
-pass cut_workspace(workspace_cutter &cutter, const attention_limits &limits, int n_seqs)
+pass cut_workspace(workspace_cutter &cutter, const attention_limits &limits, int n_seqs, int block_tokens)
 {
     pass pass = {};
     pass.n_rows = rows_per_pass(limits.max_prefill_rows, limits.n_heads, limits.head_dim, limits.n_chosen);
-    pass.n_blocks = CEIL_DIV(limits.max_len, PAGE_TOKENS);
+    pass.n_blocks = CEIL_DIV(limits.max_len, block_tokens);
+    pass.block_tokens = block_tokens;
     pass.group = limits.n_heads / limits.n_kv_heads;
     const size_t n_pairs = size_t(limits.n_kv_heads) * pass.n_rows * limits.n_chosen;
     const size_t n_lists = size_t(limits.n_kv_heads) * pass.n_blocks;
@@ -98,10 +99,10 @@ __global__ void invert_kernel(const __grid_constant__ attend_params p, const pas
     const int counter = (seq_of_pass * p.cache.n_kv_heads + kv_head) * pass.n_blocks + block;
     const int64_t list = int64_t(kv_head * pass.n_blocks + block) * pass.n_rows +
                          max(p.batch.cu_seqlens[seq] - pass.first_row, 0);
-    const int place = atomicAdd(&pass.lengths[counter], 1);
+    const int key = block * pass.block_tokens, place = atomicAdd(&pass.lengths[counter], 1);
     pass.lists[list + place] = pair;
     if (place % (JOB_ROWS / pass.group) == 0)
-        pass.jobs[atomicAdd(&pass.n_jobs[0], 1)] = {pages_of(p.batch, seq)[block], kv_head, counter, place,
+        pass.jobs[atomicAdd(&pass.n_jobs[0], 1)] = {pages_of(p.batch, seq)[key / PAGE_TOKENS], key % PAGE_TOKENS, kv_head, counter, place,
                                                     list};
 }
 
@@ -116,8 +117,9 @@ struct alignas(1024) block_shared {
 /* One warpgroup takes the job's rows 64 at a time, and loads the next queries under the second product. */
 template <int D>
 __device__ __forceinline__ void attend_job(block_shared<D> &shared, const attend_params &p,
-                                           const partials &out, int n_rows, int parity)
+                                           const pass &pass, int first_key, int n_rows, int parity)
 {
+    const partials &out = pass.pairs;
     const int row = int(threadIdx.x) / 32 * 16 + lane_index() / 4;
     uint32_t q[D / 16][4], weights[PAGE_TOKENS / 16][4];
     const auto load_queries = [&](int first) {
@@ -144,6 +146,7 @@ __device__ __forceinline__ void attend_job(block_shared<D> &shared, const attend
         load_queries(first + TILE_ROWS);
 
         online_softmax softmax;
+        mask_to_block(s, first_key, pass.block_tokens);
         softmax.step<D>(s);
         pack_weights(weights, s);
         pin_registers(weights);
@@ -202,7 +205,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
             shared.outputs[i] = (job.kv_head * pass.n_rows * n_chosen + pair) * pass.group + head;
         }
         __syncthreads();
-        attend_job(shared, p, pass.pairs, n_rows, parity);
+        attend_job(shared, p, pass, job.first_key, n_rows, parity);
     }
 }
 
@@ -243,21 +246,21 @@ void launch_pass(cuda_device &device, const attend_params &p, const pass &pass, 
 
 } // namespace
 
-size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits)
+size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits, int block_tokens)
 {
     workspace_cutter cutter(nullptr);
-    cut_workspace(cutter, limits, limits.max_prefill_rows);
+    cut_workspace(cutter, limits, limits.max_prefill_rows, block_tokens);
     return cutter.size_bytes;
 }
 
 void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            void *workspace)
+                            void *workspace, int block_tokens)
 {
     const attention_limits limits = {
         p.batch.n_rows,      0,      p.batch.max_len, p.n_heads, p.cache.n_kv_heads, p.cache.head_dim,
         p.sparsity.n_chosen, p.order};
     workspace_cutter cutter(workspace);
-    pass pass = cut_workspace(cutter, limits, p.batch.n_seqs);
+    pass pass = cut_workspace(cutter, limits, p.batch.n_seqs, block_tokens);
     pass.from = from;
     for (; pass.first_row < p.batch.n_rows; pass.first_row += pass.n_rows) {
         pass.n_rows = MIN(pass.n_rows, p.batch.n_rows - pass.first_row);

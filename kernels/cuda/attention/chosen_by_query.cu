@@ -18,11 +18,12 @@ template <int D>
 struct alignas(1024) query_shared {
     uint8_t blocks[SLOTS][2 * kv_half_bytes(D)];
     ring_barriers<SLOTS> ring;
-    unsigned readers[SLOTS]; /* A bit for each token that chose the block, and LAST_OF_TILE. */
+    /* A bit for each token that chose the block; from bit 16, its first key in the page; and LAST_OF_TILE. */
+    unsigned readers[SLOTS];
 };
 
 struct tile {
-    int seq, kv_head, first_row, n_tokens;
+    int seq, kv_head, first_row, n_tokens, block_tokens;
 };
 
 /* Lane i follows token i's list, two entries ahead, so that no load from memory holds up the merge. */
@@ -34,13 +35,14 @@ __device__ void load_blocks(query_shared<D> &shared, const attend_params &p, con
     const int32_t *list = p.chosen + (int64_t(t.kv_head) * p.batch.n_rows + t.first_row + lane) * n_chosen;
     int n_read = lane < t.n_tokens ? 0 : n_chosen;
     const auto read = [&] { return n_read < n_chosen ? list[n_read++] : INT32_MAX; };
-    const auto page_of = [&](int block) { return block < INT32_MAX ? pages[block] : 0; };
+    const auto page_of = [&](int block) { return block < INT32_MAX ? pages[unsigned(block * t.block_tokens) / PAGE_TOKENS] : 0; };
     int mine = read(), after = read(), page = page_of(mine);
 
     ring_cursor at;
     for (int block = __reduce_min_sync(ALL_LANES, mine); block < INT32_MAX; at.advance(SLOTS)) {
-        const unsigned readers = __ballot_sync(ALL_LANES, mine == block);
+        unsigned readers = __ballot_sync(ALL_LANES, mine == block);
         const int source = __shfl_sync(ALL_LANES, page, __ffs(int(readers)) - 1);
+        readers |= unsigned(block * t.block_tokens) % PAGE_TOKENS << 16;
         if (mine == block) {
             mine = after;
             page = page_of(mine);
@@ -58,9 +60,9 @@ __device__ void load_blocks(query_shared<D> &shared, const attend_params &p, con
 }
 
 /* `entry` numbers the first head of the token's group among all rows' heads. */
-template <int D>
+template <bool SmallBlocks, int D>
 __device__ void attend_token(query_shared<D> &shared, const attend_params &p, const partials &out, int entry,
-                             int group, int warp)
+                             int group, int block_tokens, int warp)
 {
     uint32_t q[D / 16][4];
     load_group(q, static_cast<const uint16_t *>(p.q) + int64_t(entry) * D, group);
@@ -75,6 +77,8 @@ __device__ void attend_token(query_shared<D> &shared, const attend_params &p, co
             float s[PAGE_TOKENS / 2] = {};
             uint32_t weights[PAGE_TOKENS / 16][4];
             multiply_keys(s, q, shared.blocks[at.slot]);
+            if constexpr (SmallBlocks)
+                mask_to_block(s, int(readers >> 16) % PAGE_TOKENS, block_tokens);
             softmax.step<D>(s);
             pack_weights(weights, s);
             softmax.rescale(o);
@@ -95,10 +99,10 @@ __device__ void attend_token(query_shared<D> &shared, const attend_params &p, co
     }
 }
 
-template <int D>
+template <int D, bool SmallBlocks>
 __global__ void __launch_bounds__(THREADS, 1)
     chosen_by_query_kernel(const __grid_constant__ attend_params p, const partials out, const int from,
-                           const int to)
+                           const int to, const int block_tokens)
 {
     auto &shared = shared_memory<query_shared<D>>();
     const int warp = warp_index(), group = p.n_heads / p.cache.n_kv_heads;
@@ -115,7 +119,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     const row_range rows(p.batch, work.seq, from, to);
     const int n_tiles = CEIL_DIV(rows.n_rows, TILE_TOKENS), first_token = work.index % n_tiles * TILE_TOKENS;
     const tile t = {work.seq, work.index / n_tiles, rows.first_row + first_token,
-                    min(TILE_TOKENS, rows.n_rows - first_token)};
+                    min(TILE_TOKENS, rows.n_rows - first_token), SmallBlocks ? block_tokens : PAGE_TOKENS};
     if (threadIdx.x == 0)
         shared.ring.init(t.n_tokens);
     __syncthreads();
@@ -123,7 +127,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (warp < TILE_TOKENS) {
         grow_registers<160>();
         if (warp < t.n_tokens)
-            attend_token(shared, p, out, (t.first_row + warp) * p.n_heads + t.kv_head * group, group, warp);
+            attend_token<SmallBlocks>(shared, p, out, (t.first_row + warp) * p.n_heads + t.kv_head * group, group, block_tokens, warp);
     } else {
         shrink_registers<32>();
         if (warp == TILE_TOKENS)
@@ -131,17 +135,20 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-} // namespace
-
-void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            int to)
+template <int D>
+void launch_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to, int block_tokens)
 {
     const int most_tiles = (p.batch.n_rows / TILE_TOKENS + p.batch.n_seqs) * p.cache.n_kv_heads;
-    const dim3 grid(most_tiles);
-    if (p.cache.head_dim == 64)
-        device.launch<chosen_by_query_kernel<64>>({grid, THREADS, sizeof(query_shared<64>)}, p, out, from,
-                                                  to);
+    const launch_shape shape = {dim3(most_tiles), THREADS, sizeof(query_shared<D>)};
+    if (block_tokens < PAGE_TOKENS)
+        device.launch<chosen_by_query_kernel<D, true>>(shape, p, out, from, to, block_tokens);
     else
-        device.launch<chosen_by_query_kernel<128>>({grid, THREADS, sizeof(query_shared<128>)}, p, out, from,
-                                                   to);
+        device.launch<chosen_by_query_kernel<D, false>>(shape, p, out, from, to, block_tokens);
+}
+
+} // namespace
+
+void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to, int block_tokens)
+{
+    (p.cache.head_dim == 64 ? launch_by_query<64> : launch_by_query<128>)(device, p, out, from, to, block_tokens);
 }

@@ -63,13 +63,40 @@ __device__ __forceinline__ void mask_row(float (&s)[Total], int half, int last)
     }
 }
 
+/* Hides a row's columns from `from` to before `to`. */
+template <int Count>
+__device__ __forceinline__ void mask_gap(float (&s)[Count], int half, int from, int to)
+{
+    const unsigned width = max(to - from, 0);
+    from -= lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < Count / 2; i++) {
+        if (unsigned(i / 2 * 8 + i % 2 - from) < width)
+            s[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+    }
+}
+
+/* Leaves both rows only one block of a page's keys, where blocks are smaller than pages. */
+__device__ __forceinline__ void mask_to_block(float (&s)[PAGE_TOKENS / 2], int first_key, int block_tokens)
+{
+    if (block_tokens >= PAGE_TOKENS)
+        return;
+#pragma unroll
+    for (int i = 0; i < PAGE_TOKENS / 2; i++) {
+        if (unsigned(i / 4 * 8 - first_key) >= unsigned(block_tokens))
+            s[i] = -INFINITY;
+    }
+}
+
+constexpr float NO_PEAK = -1e30F; /* Finite, so that a row's first step may be all hidden too. */
+
 /* The running softmax of a lane's two rows. A step whose logits are all hidden changes no bit of it. */
 struct online_softmax {
-    float peak[2] = {-INFINITY, -INFINITY};
+    float peak[2] = {NO_PEAK, NO_PEAK};
     float sum[2] = {}; /* Of this lane's columns. */
     float decay[2];    /* By which the last step shrank everything before it. */
 
-    /* Turns products into weights. A row's first step must show it at least one column. */
+    /* Turns products into weights. */
     template <int D, int Count>
     __device__ void step(float (&s)[Count])
     {
@@ -107,7 +134,7 @@ struct online_softmax {
 
     __device__ result finish(int half) const
     {
-        const float total = lanes_sum<4>(sum[half]);
+        const float total = fmaxf(lanes_sum<4>(sum[half]), 1e-30F); /* A row that saw nothing gives 0. */
         return {fast_reciprocal(total), peak[half] + fast_log2(total)};
     }
 };

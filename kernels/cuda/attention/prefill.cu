@@ -1,5 +1,6 @@
 /* Prefill attention over what neighbouring rows see alike: all of a dense row's past, and the first and the
- * local blocks of a sparse row, whose softmax starts from the partial result of its chosen blocks.
+ * local blocks of a sparse row, whose softmax starts from the partial result of its chosen blocks. Other views
+ * give NSA's sliding window and its compressed windows.
  * Tile:  128 consecutive (token, head of the group) pairs, so any group size fills it, by two pages a step.
  *        The pages are always 2i and 2i + 1, so a row's additions do not depend on the tile that it is in.
  * Grid:  one persistent block per SM; a sequence's longest tiles come first.
@@ -19,18 +20,22 @@ constexpr int MATH_WARPS = 8, MATH_THREADS = 256, THREADS = 384;
 constexpr int TILE_ROWS = 128, STEP_KEYS = 2 * PAGE_TOKENS, STEP_PANEL_BYTES = 2 * KV_PANEL_BYTES;
 constexpr int STAGES = 3, QUEUED_TILES = 2;
 
+struct prefill_params : attend_params {
+    key_view view;
+    partials chosen;
+    float *log_sums;
+
+    __device__ bool has_chosen(int position) const
+    {
+        return chosen.outputs && position >= view.first_sparse;
+    }
+};
+
 struct tile {
     int first_row, first_position; /* Of the sequence's rows. */
     int first_pair, last_pair;     /* Each token * group + head. */
     int kv_head;
-    int n_steps;              /* 0 ends the work. */
-    int n_leading, n_jumped;  /* After n_leading steps, jump over the keys that no row of the tile sees. */
-    int plain_from, plain_to; /* The steps in between hide nothing from any row. */
-
-    __device__ int first_key(int step) const
-    {
-        return (step < n_leading ? step : step + n_jumped) * STEP_KEYS;
-    }
+    key_steps<STEP_KEYS> steps; /* No steps end the work. */
 };
 
 template <int D>
@@ -41,14 +46,7 @@ struct alignas(1024) prefill_shared {
     tile tiles[QUEUED_TILES];
 };
 
-/* A row sees the first blocks, and everything from this key to its own. */
-__device__ __forceinline__ int first_local_key(const sparsity &sparsity, int position)
-{
-    return position < sparsity.first_sparse ? 0
-                                            : (position / PAGE_TOKENS - sparsity.local_blocks) * PAGE_TOKENS;
-}
-
-__device__ __forceinline__ tile plan_tile(const attend_params &p, int group, int seq, int index)
+__device__ __forceinline__ tile plan_tile(const prefill_params &p, int group, int seq, int index)
 {
     const row_range rows(p.batch, seq);
     const int n_pairs = rows.n_rows * group, n_tiles = CEIL_DIV(n_pairs, TILE_ROWS);
@@ -59,11 +57,7 @@ __device__ __forceinline__ tile plan_tile(const attend_params &p, int group, int
     t.last_pair = min(t.first_pair + TILE_ROWS, n_pairs) - 1;
     t.kv_head = index % p.cache.n_kv_heads;
     const int first = t.first_position + t.first_pair / group, last = t.first_position + t.last_pair / group;
-    t.n_leading = CEIL_DIV(p.sparsity.init_blocks, 2);
-    t.n_jumped = max(first_local_key(p.sparsity, first) / STEP_KEYS - t.n_leading, 0);
-    t.n_steps = last / STEP_KEYS + 1 - t.n_jumped;
-    t.plain_from = CEIL_DIV(first_local_key(p.sparsity, last), STEP_KEYS) - t.n_jumped;
-    t.plain_to = (first + 1) / STEP_KEYS - t.n_jumped;
+    t.steps = {p.view, first, last};
     return t;
 }
 
@@ -84,7 +78,25 @@ __device__ __forceinline__ void load_step(uint8_t (&to)[Panels][STEP_PANEL_BYTES
 }
 
 template <int D>
-__device__ void load_tiles(prefill_shared<D> &shared, const attend_params &p, const partials &chosen,
+__device__ __forceinline__ void load_window_steps(prefill_shared<D> &shared, const window_pages &windows,
+                                                  const head_pages &head, int n_steps, ring_cursor &at)
+{
+    for (int step = 0; step < n_steps; step++, at.advance(STAGES)) {
+        for (int half = 0; half < 2; half++) {
+            ring_barriers<STAGES> &ring = half ? shared.value_ring : shared.key_ring;
+            if (lane_index() == 0) {
+                ring.wait_empty(at);
+                ring.full[at.slot].arrive_expecting(sizeof shared.keys[0]);
+            }
+            __syncwarp();
+            load_windows<D, STEP_KEYS>((half ? shared.values : shared.keys)[at.slot][0], ring.full[at.slot],
+                                       windows, head, step * STEP_KEYS, half);
+        }
+    }
+}
+
+template <int D>
+__device__ void load_tiles(prefill_shared<D> &shared, const prefill_params &p,
                            int group)
 {
     const int lane = lane_index(), n_blocks = int(gridDim.x);
@@ -113,15 +125,19 @@ __device__ void load_tiles(prefill_shared<D> &shared, const attend_params &p, co
         for (int token = t.first_pair / group + lane; token <= last_token; token += 32) {
             const int64_t offset = (int64_t(t.first_row + token) * p.n_heads + t.kv_head * group) * D;
             prefetch_l2(static_cast<const uint16_t *>(p.q) + offset, group * D * 2);
-            if (t.first_position + token >= p.sparsity.first_sparse)
-                prefetch_l2(chosen.outputs + offset, group * D * 2);
+            if (p.has_chosen(t.first_position + token))
+                prefetch_l2(p.chosen.outputs + offset, group * D * 2);
         }
 
         const int32_t *pages = pages_of(p.batch, work.seq);
         const int last_block = (t.first_position + last_token) / PAGE_TOKENS;
-        for (int step = 0; lane == 0 && step < t.n_steps; step++, at.advance(STAGES)) {
+        if (p.view.windows.data) {
+            load_window_steps(shared, p.view.windows, {pages, last_block, t.kv_head}, t.steps.n_steps, at);
+            continue;
+        }
+        for (int step = 0; lane == 0 && step < t.steps.n_steps; step++, at.advance(STAGES)) {
             /* A second page that may not exist is the first again, and hidden. */
-            const int block = t.first_key(step) / PAGE_TOKENS;
+            const int block = t.steps.first_key(step) / PAGE_TOKENS;
             const uint8_t *first = kv_block(p.cache, pages[block], t.kv_head);
             const uint8_t *second = kv_block(p.cache, pages[min(block + 1, last_block)], t.kv_head);
             load_step(shared.keys[at.slot], shared.key_ring, at, first, second);
@@ -141,7 +157,7 @@ struct tile_math {
     int positions[2];
 
     /* Rows past the tile's end repeat its last one. */
-    __device__ void begin(const attend_params &p, const partials &chosen, const tile &t, int group, int row)
+    __device__ void begin(const prefill_params &p, const tile &t, int group, int row)
     {
         softmax = {};
 #pragma unroll
@@ -151,14 +167,14 @@ struct tile_math {
             positions[half] = t.first_position + token;
             load_fragment_row(q, half, static_cast<const uint16_t *>(p.q) + entry * D);
 
-            const bool sparse = positions[half] >= p.sparsity.first_sparse;
+            const bool sparse = p.has_chosen(positions[half]);
             if (sparse) {
-                softmax.peak[half] = chosen.log_sums[entry];
+                softmax.peak[half] = p.chosen.log_sums[entry];
                 softmax.sum[half] = 0.25F;
             }
 #pragma unroll
             for (int j = 0; j < D / 32; j++) {
-                const uint16_t *source = chosen.outputs + entry * D + 32 * j + lane_index() % 4 * 8;
+                const uint16_t *source = p.chosen.outputs + entry * D + 32 * j + lane_index() % 4 * 8;
                 float x[8];
                 unpack_bf16(x, sparse ? *reinterpret_cast<const uint4 *>(source) : make_uint4(0, 0, 0, 0));
 #pragma unroll
@@ -190,27 +206,29 @@ struct tile_math {
         wgmma_commit();
     }
 
-    __device__ void mask(const sparsity &sparsity, int first_key)
+    __device__ void mask_past_last(const key_view &view, int first_key)
     {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const auto last_seen = [&](int key) {
-                const bool seen = key < sparsity.init_blocks * PAGE_TOKENS ||
-                                  key >= first_local_key(sparsity, positions[half]);
-                return seen ? positions[half] - key : -1;
-            };
-            mask_row<0, 32>(s, half, last_seen(first_key));
-            mask_row<32, 32>(s, half, last_seen(first_key + PAGE_TOKENS));
-        }
+        for (int half = 0; half < 2; half++)
+            mask_row<0, STEP_KEYS / 2>(s, half, view.last(positions[half]) - first_key);
     }
 
-    __device__ void end(const attend_params &p, const tile &t, int group, int row)
+    __device__ void mask_before_local(const key_view &view, int first_key)
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            mask_gap(s, half, view.n_first - first_key, view.first_local(positions[half]) - first_key);
+    }
+
+    __device__ void end(const prefill_params &p, const tile &t, int group, int row)
     {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int pair = t.first_pair + row + 8 * half;
             const int out_row = t.first_row + pair / group, column = (t.kv_head * group + pair % group) * D;
-            const float factor = softmax.finish(half).factor;
+            const auto [factor, log_sum] = softmax.finish(half);
+            if (p.log_sums && pair <= t.last_pair && lane_index() % 4 == 0)
+                p.log_sums[int64_t(out_row) * p.n_heads + column / D] = log_sum;
             if (D == SCALE_GROUP && p.out.type == DTYPE_FP8)
                 store_fp8(p.out, out_row, column, half, factor, pair <= t.last_pair);
             else if (pair <= t.last_pair)
@@ -239,7 +257,7 @@ struct tile_math {
 };
 
 template <int D>
-__device__ void compute_tiles(prefill_shared<D> &shared, const attend_params &p, const partials &chosen,
+__device__ void compute_tiles(prefill_shared<D> &shared, const prefill_params &p,
                               int group, int warp)
 {
     const int row = warp * 16 + lane_index() / 4, my_turn = 1 + warp / 4, other_turn = 2 - warp / 4;
@@ -251,18 +269,20 @@ __device__ void compute_tiles(prefill_shared<D> &shared, const attend_params &p,
     for (ring_cursor tile_at;; tile_at.advance(QUEUED_TILES)) {
         shared.tile_ring.wait_full(tile_at);
         const tile &t = shared.tiles[tile_at.slot];
-        const int n_steps = t.n_steps, plain_from = t.plain_from, plain_to = t.plain_to;
+        const int n_steps = t.steps.n_steps, plain_from = t.steps.plain_from, plain_to = t.steps.plain_to;
         if (n_steps == 0)
             break;
         const auto weigh = [&](int step) {
             pin_registers(math.s);
             shared.key_ring.release(at.slot);
-            if (step < plain_from || step >= plain_to)
-                math.mask(p.sparsity, t.first_key(step));
+            if (step < plain_from)
+                math.mask_before_local(p.view, t.steps.first_key(step));
+            if (step >= plain_to)
+                math.mask_past_last(p.view, t.steps.first_key(step));
             math.softmax.template step<D>(math.s);
         };
 
-        math.begin(p, chosen, t, group, row);
+        math.begin(p, t, group, row);
         pin_registers(math.q);
         shared.key_ring.wait_full(at);
         math.start_keys(shared.keys[at.slot][0]);
@@ -305,7 +325,7 @@ __device__ void compute_tiles(prefill_shared<D> &shared, const attend_params &p,
 
 template <int D>
 __global__ void __launch_bounds__(THREADS, 1)
-    prefill_kernel(const __grid_constant__ attend_params p, const partials chosen, const int group)
+    prefill_kernel(const __grid_constant__ prefill_params p, const int group)
 {
     auto &shared = shared_memory<prefill_shared<D>>();
     const int warp = warp_index();
@@ -318,23 +338,24 @@ __global__ void __launch_bounds__(THREADS, 1)
 
     if (warp < MATH_WARPS) {
         grow_registers<232>();
-        compute_tiles(shared, p, chosen, group, warp);
+        compute_tiles(shared, p, group, warp);
     } else {
         shrink_registers<40>();
         if (warp == MATH_WARPS)
-            load_tiles(shared, p, chosen, group);
+            load_tiles(shared, p, group);
     }
 }
 
 } // namespace
 
-void attend_prefill(cuda_device &device, const attend_params &p, const partials &chosen)
+void attend_prefill(cuda_device &device, const attend_params &attend, const key_view &view, const partials &chosen, float *log_sums)
 {
+    const prefill_params p = {attend, view, chosen, log_sums};
     const int group = p.n_heads / p.cache.n_kv_heads;
     const int most_tiles = (p.batch.n_rows * group / TILE_ROWS + p.batch.n_seqs) * p.cache.n_kv_heads;
     const dim3 grid(MIN(most_tiles, device.n_sms));
     if (p.cache.head_dim == 64)
-        device.launch<prefill_kernel<64>>({grid, THREADS, sizeof(prefill_shared<64>)}, p, chosen, group);
+        device.launch<prefill_kernel<64>>({grid, THREADS, sizeof(prefill_shared<64>)}, p, group);
     else
-        device.launch<prefill_kernel<128>>({grid, THREADS, sizeof(prefill_shared<128>)}, p, chosen, group);
+        device.launch<prefill_kernel<128>>({grid, THREADS, sizeof(prefill_shared<128>)}, p, group);
 }
