@@ -7,6 +7,7 @@
 /* Loading */
 
 /* Converts n_rows rows of a row-major matrix and stores them, with their padding, in dst.
+ * Where dst has row_scales, it gets the source's or ones.
  * FP8 to FP8 keeps the bytes and scales; anything else to FP8 quantises each block as activations are. */
 struct pack_params {
     struct weights dst;
@@ -45,7 +46,7 @@ struct norm_params {
     float *residual;          /* [..][width] */
     struct activations delta; /* bf16; data is NULL for none. */
     const float *weight;      /* [width] */
-    const int32_t *rows;      /* Optional: out row i is made from row rows[i], and residual is not written. */
+    const int32_t *rows;      /* Optional: out row i comes from row rows[i] of both inputs, which stay. */
     int32_t n_rows;
     int32_t width; /* A multiple of 8, at most MAX_NORM_WIDTH. */
     float delta_scale, out_scale, eps;
@@ -61,7 +62,7 @@ struct quantize_params {
 
 enum gemm_epilogue {
     GEMM_PLAIN,  /* out = y, w.n wide, in bf16, fp16 or fp32. */
-    GEMM_SWIGLU, /* Block rows of w alternate gate and up. out = silu(gate) * up, w.n / 2 wide, in in.type. */
+    GEMM_SWIGLU, /* w is pairs of block rows, gate and up. out = silu(gate) * up, w.n / 2 wide, in in.type. */
 };
 
 /* y = in * w^T + bias: split-K for decode rows, data-parallel for prefill rows.

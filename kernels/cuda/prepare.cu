@@ -2,8 +2,8 @@
  * Grid:  (row, KV head). A block has the group's query heads, its key and its value.
  * Lanes: head_dim / 16 to a head. Each has 8 elements of the first half, and their partners in the rotation.
  * Pool:  a decode row's block pools the windows that it completes. A prefill row's windows have keys from
- * other blocks, so a second kernel pools those. Order: grid_release() follows grid_wait(), so that attention
- * may read older pages before its own wait. */
+ *        other blocks, so a second kernel pools those.
+ * Order: grid_release() follows grid_wait(), so that attention may read older pages before its own wait. */
 #include "kernels/cuda/hw/copy.cuh"
 #include "kernels/cuda/layout.cuh"
 #include "kernels/cuda/numbers.cuh"

@@ -36,7 +36,7 @@ int first_by_block(sparse_order order, int group)
 {
     if (order != SPARSE_ORDER_AUTO)
         return order == SPARSE_ORDER_FSA ? 0 : INT32_MAX;
-    return group <= 8 ? 0 : INT32_MAX;
+    return group <= 12 ? 0 : INT32_MAX;
 }
 
 size_t cuda_attend_workspace_bytes(const attention_limits *limits)

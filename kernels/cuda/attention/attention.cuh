@@ -51,7 +51,7 @@ struct partial {
     float log_sum;
 };
 
-/* A running weighted mean of partial results. Its roundings are spelled out, since kernels must agree on them. */
+/* A running weighted mean of partial results. Roundings are spelled out: kernels must agree on them. */
 template <int Count>
 class blend
 {

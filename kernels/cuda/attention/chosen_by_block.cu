@@ -1,14 +1,14 @@
 /* Prefill attention over the chosen blocks in FSA's order: a block is loaded once for all the rows that chose
  * it, and each (row, block) pair leaves a partial result. The limit is the traffic of those, which shrinks
- * with the group; and small groups fill the tensor cores, since many tokens share a product. Rows go in
- * passes that bound the workspace, each of four kernels: clear, invert the choices into a list per block,
- * attend, reduce. Atomics decide a pair's place in its list, but that changes no bit of its result, and the
- * reduction adds a row's partials in the order of their blocks. Check: tests/kernels, with SPARSE_ORDER_FSA.
- */
+ * with the group; and small groups fill the tensor cores, since many tokens share a product.
+ * Pass:  as many rows as the workspace holds, through four kernels: clear, invert the choices into a list per
+ *        block, attend, reduce. Passes small enough for L2 would leave a block only a few rows to serve.
+ * Order: atomics decide a pair's place in its list, but that changes no bit of its result, and the reduction
+ *        adds a row's partials in the order of their blocks.
+ * Check: tests/kernels, with SPARSE_ORDER_FSA. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/hw/copy.cuh"
 #include "kernels/cuda/hw/wgmma.cuh"
-#include "kernels/cuda/tune.cuh"
 
 namespace
 {
@@ -39,8 +39,7 @@ struct pass {
 int rows_per_pass(int n_rows, int n_heads, int head_dim, int n_chosen)
 {
     const size_t row_bytes = size_t(n_heads) * n_chosen * (head_dim * sizeof(uint16_t) + sizeof(float));
-    return int(MIN(MIN(size_t(n_rows), size_t(tune("FSA_ROWS", 1 << 20))),
-                   MAX(PARTIAL_BUDGET_BYTES / row_bytes / 64 * 64, size_t(1))));
+    return int(MIN(size_t(n_rows), MAX(PARTIAL_BUDGET_BYTES / row_bytes / 64 * 64, size_t(1))));
 }
 
 pass cut_workspace(workspace_cutter &cutter, const attention_limits &limits, int n_seqs, int block_tokens)

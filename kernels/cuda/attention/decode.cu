@@ -1,8 +1,8 @@
 /* Decode attention, dense and sparse: one new token per sequence, at the speed of reading its pages.
- * Work:  a row's pages are cut into splits, and its splits into at most 8 runs, by its own length alone. A split
- *        gives a partial result, a run is the blend of its splits, and the output that of the runs. A block takes
- *        one split when rows are few, and otherwise a whole run; the second kernel blends the rest, to the same bits.
- *        A decode row shares its blocks with no other, so FSA's order is here just one block to a split.
+ * Work:  a row's pages are cut into splits, and its splits into at most 8 runs, by its own length alone. A
+ *        split gives a partial result, a run is the blend of its splits, and the output that of the runs.
+ *        A block takes one split when rows are few, and otherwise a whole run; a second kernel blends the
+ *        rest, to the same bits. A decode row shares no blocks, so FSA's order is just one block to a split.
  * Grid:  fixed, so that a graph can replay it; blocks find their items from the lengths in device memory.
  * Warps: warp 4 loads pages into a ring. Warps 0-3 have the group's heads as mma's 16 rows. Each multiplies a
  *        quarter of a page's keys, they swap logits, and each then sums a quarter of the output's columns.
@@ -84,7 +84,7 @@ template <typename Visit>
 __device__ __forceinline__ void for_each_item(const attend_params &p, const Visit &visit)
 {
     const int n_kv_heads = p.cache.n_kv_heads;
-    const auto count = [&](int row) { 
+    const auto count = [&](int row) {
         const row_plan plan(p, row);
         return (plan.by_runs ? plan.n_runs : plan.n_splits) * n_kv_heads;
     };
@@ -145,7 +145,8 @@ using warp_result = partial<D / 16>[2];
 
 template <int D>
 __device__ __forceinline__ void attend_split(warp_result<D> &out, decode_shared<D> &shared, ring_cursor &at,
-                                             const uint32_t (&q)[D / 16][4], int n_pages, int last_key, int warp)
+                                             const uint32_t (&q)[D / 16][4], int n_pages, int last_key,
+                                             int warp)
 {
     float o[D / 8] = {};
     online_softmax softmax;
@@ -171,7 +172,8 @@ __device__ __forceinline__ void attend_split(warp_result<D> &out, decode_shared<
         out[half].log_sum = result.log_sum;
 #pragma unroll
         for (int n = 0; n < D / 32; n++)
-            out[half].output.pairs[n] = pack_bf16(o[4 * n + 2 * half] * result.factor, o[4 * n + 2 * half + 1] * result.factor);
+            out[half].output.pairs[n] =
+                pack_bf16(o[4 * n + 2 * half] * result.factor, o[4 * n + 2 * half + 1] * result.factor);
     }
 }
 
@@ -185,7 +187,8 @@ __device__ void attend_items(decode_shared<D> &shared, const attend_params &p, c
         const int64_t entry = first_entry(p, row, kv_head, item);
         grid_wait();
         uint32_t q[D / 16][4];
-        load_group(q, static_cast<const uint16_t *>(p.q) + (int64_t(row) * p.n_heads + kv_head * group) * D, group);
+        load_group(q, static_cast<const uint16_t *>(p.q) + (int64_t(row) * p.n_heads + kv_head * group) * D,
+                   group);
 
         warp_result<D> result = {};
         blend<D / 16> run[2];
@@ -206,7 +209,8 @@ __device__ void attend_items(decode_shared<D> &shared, const attend_params &p, c
             if (plan.by_runs)
                 result[half] = run[half].rounded();
             if (head < group)
-                *reinterpret_cast<bf16_vector<D / 16> *>(out.outputs + (entry + head) * D + column) = result[half].output;
+                *reinterpret_cast<bf16_vector<D / 16> *>(out.outputs + (entry + head) * D + column) =
+                    result[half].output;
             if (head < group && column == 0)
                 out.log_sums[entry + head] = result[half].log_sum;
         }
@@ -229,13 +233,15 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         load_pages(shared, p);
 }
 
-/* A team of 16 threads makes 128 columns of a row. In a crowd it does so alone. Otherwise the block's eight teams
- * blend a run each, and the first one goes on. */
+/* A team of 16 threads makes 128 columns of a row. In a crowd it does so alone. Otherwise the block's
+ * eight teams blend a run each, and the first one goes on. */
 template <int D, bool Crowded>
-__global__ void __launch_bounds__(MERGE_THREADS) merge_kernel(const __grid_constant__ attend_params p, const partials in)
+__global__ void __launch_bounds__(MERGE_THREADS)
+    merge_kernel(const __grid_constant__ attend_params p, const partials in)
 {
     const int row = int(blockIdx.y), team = int(threadIdx.x) / 16, member = int(threadIdx.x) % 16;
-    const int column = (Crowded ? int(blockIdx.x) * MAX_RUNS + team : int(blockIdx.x)) * SCALE_GROUP + member * 8;
+    const int column =
+        (Crowded ? int(blockIdx.x) * MAX_RUNS + team : int(blockIdx.x)) * SCALE_GROUP + member * 8;
     const int group = p.n_heads / p.cache.n_kv_heads, head = min(column / D, p.n_heads - 1);
     grid_release();
     const row_plan plan(p, row);
@@ -243,7 +249,8 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_kernel(const __grid_const
     const auto blend_run = [&](int run) {
         const int first = run * plan.run_splits;
         blend<8> splits;
-        splits.add<D>(in, entry + first * group, group, min(plan.run_splits, plan.n_splits - first), column % D);
+        splits.add<D>(in, entry + first * group, group, min(plan.run_splits, plan.n_splits - first),
+                      column % D);
         return splits.rounded();
     };
     grid_wait();
@@ -284,9 +291,11 @@ void launch_decode(cuda_device &device, const attend_params &p)
         {dim3(MIN(most_items, device.n_sms * BLOCKS_PER_SM)), THREADS, sizeof(decode_shared<D>)}, p, splits);
     const int n_groups = CEIL_DIV(p.n_heads * D, SCALE_GROUP);
     if (is_crowded(p))
-        device.launch<merge_kernel<D, true>>({dim3(CEIL_DIV(n_groups, MAX_RUNS), n_rows), MERGE_THREADS}, p, splits);
+        device.launch<merge_kernel<D, true>>({dim3(CEIL_DIV(n_groups, MAX_RUNS), n_rows), MERGE_THREADS}, p,
+                                             splits);
     else
-        device.launch<merge_kernel<D, false>>({dim3(n_groups, n_rows), MERGE_THREADS, sizeof(partial<8>[MAX_RUNS][16])}, p, splits);
+        device.launch<merge_kernel<D, false>>(
+            {dim3(n_groups, n_rows), MERGE_THREADS, sizeof(partial<8>[MAX_RUNS][16])}, p, splits);
 }
 
 } // namespace

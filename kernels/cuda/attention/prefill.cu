@@ -5,8 +5,8 @@
  *        The pages are always 2i and 2i + 1, so a row's additions do not depend on the tile that it is in.
  * Grid:  one persistent block per SM; a sequence's longest tiles come first.
  * Warps: one warp of the third warpgroup finds the tiles and loads K and V. The other two warpgroups have 64
- *        rows each, with q in registers, and take turns at the tensor cores. Within a turn, this step's q k^T
- *        and the last step's p v start together, so that the softmax runs under both warpgroups' products.
+ *        rows each, with q in registers, and take turns at the tensor cores. This step's q k^T and the last
+ *        step's p v start together, so that the softmax runs under both warpgroups' products.
  * Check: tests/kernels, on lengths either side of a page and of first_sparse. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/hw/copy.cuh"
@@ -281,6 +281,12 @@ __device__ void compute_tiles(prefill_shared<D> &shared, const prefill_params &p
                 math.mask_past_last(p.view, t.steps.first_key(step));
             math.softmax.template step<D>(math.s);
         };
+        const auto await_keys = [&](int step) {
+            ring_cursor next = at;
+            next.advance(STAGES);
+            if (step < n_steps)
+                shared.key_ring.wait_full(next);
+        };
 
         math.begin(p, t, group, row);
         pin_registers(math.q);
@@ -288,12 +294,12 @@ __device__ void compute_tiles(prefill_shared<D> &shared, const prefill_params &p
         math.start_keys(shared.keys[at.slot][0]);
         wgmma_wait<0>();
         weigh(0);
+        await_keys(1);
         pack_weights(math.weights, math.s);
 
         for (int step = 1; step < n_steps; step++) {
             const ring_cursor last = at;
             at.advance(STAGES);
-            shared.key_ring.wait_full(at);
             barrier_sync(my_turn, MATH_THREADS);
             math.start_keys(shared.keys[at.slot][0]);
             math.softmax.rescale(math.o);
@@ -303,6 +309,8 @@ __device__ void compute_tiles(prefill_shared<D> &shared, const prefill_params &p
             wgmma_wait<1>();
             weigh(step);
             pin_registers(math.s);
+            await_keys(step +
+                       1); /* Its branch also keeps the assembler from lifting the wait over the softmax. */
             wgmma_wait<0>();
             pin_registers(math.o);
             shared.value_ring.release(last.slot);

@@ -1,11 +1,11 @@
 /* InfLLM-v2's block scores for prefill rows: normaliser, weights, the sum over the group and the pooling in
  * one kernel, so that only one number per row and block reaches memory. The tensor cores and the exponentials
- * take equally long, and four warpgroups drift apart to keep both busy. Tile:   512 queries in shared memory:
- * (token, head) pairs, with the group padded to a power of two. Coarse: queries are wgmma's rows, and 128
- * windows at a time its columns: a running softmax with no values. Fine:   windows are the rows and go
- * straight from memory to registers, so there is no barrier. Queries are the columns, ordered so that a lane
- * holds all heads of a token and sums them alone. Check:  tests/kernels, also against the published kernels'
- * output. */
+ * take equally long, and four warpgroups drift apart to keep both busy.
+ * Tile:   512 queries in shared memory: (token, head) pairs, with the group padded to a power of two.
+ * Coarse: queries are wgmma's rows, and 128 windows at a time its columns: a running softmax with no values.
+ * Fine:   windows are the rows and go straight from memory to registers, so there is no barrier. Queries are
+ *         the columns, ordered so that a lane holds all heads of a token and sums them alone.
+ * Check:  tests/kernels, also against the published kernels' output. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/hw/sync.cuh"
 #include "kernels/cuda/hw/wgmma.cuh"

@@ -3,27 +3,25 @@
  * Grid:  one persistent block per SM. Two blocks with neighbouring tokens form a cluster, and each loads half
  *        of the weights for both: L2 alone cannot feed the tensor cores at this tile size.
  * Warps: one warp of the third warpgroup loads. The other two warpgroups have 64 tokens each, and one
- * promotes while the other multiplies. Each warp sends its own rows out through the copy engine. Check:
- * tests/kernels, against fp64 and against the split-K kernel. */
+ *        promotes while the other multiplies. Each warp sends its own rows out through the copy engine.
+ * Check: tests/kernels, against fp64 and against the split-K kernel. */
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/hw/mma.cuh"
-#include "kernels/cuda/tune.cuh"
 
 namespace
 {
 
 constexpr int MATH_WARPS = 8, THREADS = 384;
-constexpr int TILE_TOKENS = 128, WARP_TOKENS = 16;
+constexpr int TILE_TOKENS = 128, WARP_TOKENS = 16, BAND_TILES = 16;
 constexpr int BOX_BYTES = WARP_TOKENS * PANEL_ROW_BYTES;
 
 template <int Blocks, int Stages>
 struct alignas(1024) data_parallel_shared {
-    static constexpr int OUT_BUFFERS = Blocks == 2 && Stages == 3 ? 2 : 1;
     struct {
         uint8_t weights[Blocks][WEIGHT_PANEL_BYTES];
         uint8_t in[TILE_TOKENS * PANEL_ROW_BYTES];
     } stages[Stages];
-    uint8_t out[MATH_WARPS][OUT_BUFFERS][2 * BOX_BYTES];
+    uint8_t out[MATH_WARPS][2 * BOX_BYTES];
     float in_scales[Stages][TILE_TOKENS];
     float weight_scales[Stages][Blocks];
     ring_barriers<Stages> ring;
@@ -66,6 +64,7 @@ __device__ void load_tiles(data_parallel_shared<Blocks, Stages> &shared, const g
         /* A tile or block past the edge repeats the last one, and is not stored. */
         const int2 tile = order.at(index);
         const int first_token = min(tile.x, last_tile) * TILE_TOKENS;
+#pragma unroll 1
         for (int panel = 0; panel < n_panels; panel++, at.advance(Stages)) {
             float weight_scales[Blocks];
 #pragma unroll
@@ -96,63 +95,49 @@ __device__ void load_tiles(data_parallel_shared<Blocks, Stages> &shared, const g
     }
 }
 
+/* What a warpgroup does between two products is lost to the tensor cores unless the other one fills in. So it
+ * is only the promotion: the next stage is awaited, and its scales are read, while a product runs. */
 template <bool Fp8, int Blocks, int Stages>
 __device__ __forceinline__ void multiply_tile(float (&total)[Blocks][64],
                                               data_parallel_shared<Blocks, Stages> &shared, ring_cursor &at,
                                               int n_panels, int cluster_blocks, int warp)
 {
     const int lane = lane_index();
-    const auto release = [&](int slot) {
-        __syncwarp();
-        if (lane < cluster_blocks)
-            shared.ring.empty[slot].arrive_at(lane);
-    };
-    float partial[64] = {};
-    for (int panel = 0; panel < n_panels; panel++, at.advance(Stages)) {
+    const wgmma_tile first_in(shared.stages[0].in + warp / 4 * 64 * PANEL_ROW_BYTES),
+        first_weights(shared.stages[0].weights);
+    float next_scales[Blocks][2] = {};
+    const auto await_stage = [&] {
         shared.ring.wait_full(at);
-        const auto &stage = shared.stages[at.slot];
-        const wgmma_tile in(stage.in + warp / 4 * 64 * PANEL_ROW_BYTES);
-#ifdef DP_RS
-        uint32_t a[4][4];
-#pragma unroll
-        for (int k = 0; Fp8 && k < 4; k++)
-            load_matrices(a[k], stage.in + panel_offset(warp * 16 + lane % 16, 32 * k + lane / 16 * 16));
-#endif
-        float scales[Blocks][2];
 #pragma unroll
         for (int i = 0; Fp8 && i < 2 * Blocks; i++)
-            scales[i / 2][i % 2] = shared.weight_scales[at.slot][i / 2] *
-                                   shared.in_scales[at.slot][warp * WARP_TOKENS + lane / 4 + i % 2 * 8];
+            next_scales[i / 2][i % 2] = shared.weight_scales[at.slot][i / 2] *
+                                        shared.in_scales[at.slot][warp * WARP_TOKENS + lane / 4 + i % 2 * 8];
+    };
+    await_stage();
+#pragma unroll 1
+    for (int panel = 0; panel < n_panels; panel++) {
+        const int slot = at.slot, offset = slot * int(sizeof shared.stages[0]);
 #pragma unroll
         for (int b = 0; b < Blocks; b++) {
-            if constexpr (Fp8) {
-#ifdef DP_RS
-                pin_registers(partial);
-                wgmma_fence();
-#pragma unroll
-                for (int k = 0; k < 4; k++)
-                    wgmma_fp8_registers(partial, a[k], wgmma_tile(stage.weights[b]) + 32 * k, k > 0);
-                wgmma_commit();
-#else
-                multiply_panel<true>(partial, in, wgmma_tile(stage.weights[b]), false);
-#endif
-                wgmma_wait<0>();
-                pin_registers(partial);
-                if (b == Blocks - 1)
-                    release(at.slot);
-#pragma unroll
-                for (int i = 0; i < 64; i++)
-                    total[b][i] = fmaf(partial[i], scales[b][i / 2 % 2], total[b][i]);
-            } else {
-                multiply_panel<false>(total[b], in, wgmma_tile(stage.weights[b]), true);
+            const bool is_last = b == Blocks - 1;
+            const float scales[] = {next_scales[b][0], next_scales[b][1]};
+            float partial[64];
+            float(&sums)[64] = Fp8 ? partial : total[b];
+            multiply_panel<Fp8>(sums, first_in + offset, first_weights + (offset + b * WEIGHT_PANEL_BYTES),
+                                !Fp8);
+            if (is_last) {
+                at.advance(Stages);
+                if (panel + 1 < n_panels)
+                    await_stage();
             }
-        }
-        if constexpr (!Fp8) {
             wgmma_wait<0>();
+            pin_registers(sums);
+            __syncwarp();
+            if (is_last && lane < cluster_blocks)
+                shared.ring.empty[slot].arrive_at(lane);
 #pragma unroll
-            for (int b = 0; b < Blocks; b++)
-                pin_registers(total[b]);
-            release(at.slot);
+            for (int i = 0; Fp8 && i < 64; i++)
+                total[b][i] = fmaf(partial[i], scales[i / 2 % 2], total[b][i]);
         }
     }
 }
@@ -224,15 +209,14 @@ __device__ __forceinline__ void stage_fp8(uint8_t *box, const float (&y)[64], co
     }
 }
 
-/* A warp's 16 rows by 128 columns, through `boxes`, which all but its last PendingBoxes stores have left. */
-template <int PendingBoxes>
+/* A warp's 16 rows by 128 columns, through `boxes`. */
 __device__ __forceinline__ void store_block(const float (&y)[64], uint8_t *boxes, const gemm_params &p,
                                             const tensor_map &out, int first_row, int column)
 {
     if (p.out.type == DTYPE_F32)
         return store_f32(y, p, first_row, column);
     if (lane_index() == 0)
-        box_store_wait<PendingBoxes>();
+        box_store_wait<0>();
     __syncwarp();
     if (p.out.type == DTYPE_FP8)
         stage_fp8(boxes, y, p, first_row, column);
@@ -253,7 +237,6 @@ template <bool Fp8, int Blocks, int Stages>
 __device__ void compute_tiles(data_parallel_shared<Blocks, Stages> &shared, const gemm_params &p,
                               const tensor_map &out, const tile_order &order, int warp)
 {
-    constexpr int OUT_BUFFERS = data_parallel_shared<Blocks, Stages>::OUT_BUFFERS;
     ring_cursor at;
     for (int index = int(blockIdx.x) / order.cluster_blocks; index < order.count();
          index += int(gridDim.x) / order.cluster_blocks) {
@@ -276,11 +259,9 @@ __device__ void compute_tiles(data_parallel_shared<Blocks, Stages> &shared, cons
             for (int i = 0; i < 64; i++)
                 first[i] = swiglu(first[i], second[i]);
         }
-        store_block<0>(first, shared.out[warp][0], p, out, first_row,
-                       gated ? first_output / 2 : first_output);
+        store_block(first, shared.out[warp], p, out, first_row, gated ? first_output / 2 : first_output);
         if (has_second && !gated)
-            store_block<2 * (OUT_BUFFERS - 1)>(second, shared.out[warp][OUT_BUFFERS - 1], p, out, first_row,
-                                               first_output + SCALE_GROUP);
+            store_block(second, shared.out[warp], p, out, first_row, first_output + SCALE_GROUP);
     }
     if (lane_index() == 0)
         box_store_wait<0>();
@@ -298,10 +279,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     cluster_sync();
 
     if (warp < MATH_WARPS) {
-        grow_registers<224>();
+        grow_registers<232>();
         compute_tiles<Fp8>(shared, p, out, order, warp);
     } else {
-        shrink_registers<56>();
+        shrink_registers<40>();
         if (threadIdx.x == MATH_WARPS * 32)
             load_tiles<Fp8>(shared, p, in, order);
     }
@@ -316,7 +297,7 @@ void launch_data_parallel(cuda_device &device, const gemm_params &p)
     static_assert(sizeof(shared) <= MAX_SHARED_BYTES);
     const int cluster_blocks = Blocks == 2 && p.n_rows > TILE_TOKENS ? 2 : 1;
     const tile_order order = {cluster_blocks, CEIL_DIV(p.n_rows, TILE_TOKENS * cluster_blocks),
-                              CEIL_DIV(p.w.n, Blocks * SCALE_GROUP), tune("DP_BAND", 16) / cluster_blocks};
+                              CEIL_DIV(p.w.n, Blocks * SCALE_GROUP), BAND_TILES / cluster_blocks};
 
     const auto element_bytes = int64_t(dtype_size_bytes(p.out.type));
     const int width = p.epilogue == GEMM_SWIGLU ? p.w.n / 2 : ROUND_UP(p.w.n, SCALE_GROUP);
@@ -338,8 +319,6 @@ void gemm_data_parallel(cuda_device &device, const gemm_params &p)
     const int n_narrow_tiles = CEIL_DIV(p.n_rows, TILE_TOKENS) * CEIL_DIV(p.w.n, SCALE_GROUP);
     if (p.epilogue == GEMM_PLAIN && n_narrow_tiles <= device.n_sms)
         fp8 ? launch_data_parallel<true, 1, 5>(device, p) : launch_data_parallel<false, 1, 5>(device, p);
-    else if (fp8 && tune("DP_STAGES", 4) == 3)
-        launch_data_parallel<true, 2, 3>(device, p);
     else
         fp8 ? launch_data_parallel<true, 2, 4>(device, p) : launch_data_parallel<false, 2, 4>(device, p);
 }

@@ -40,7 +40,8 @@ inline tensor_map input_map(cuda_device &device, const gemm_params &p, int box_r
 template <bool Fp8, int Count>
 __device__ __forceinline__ void multiply_panel(float (&d)[Count], wgmma_tile a, wgmma_tile b, bool accumulate)
 {
-    pin_registers(d);
+    if (accumulate)
+        pin_registers(d);
     wgmma_fence();
 #pragma unroll
     for (int offset = 0; offset < PANEL_ROW_BYTES; offset += 32) {

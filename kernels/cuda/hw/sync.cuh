@@ -92,10 +92,12 @@ __device__ __forceinline__ T *cluster_twin(T *object, int rank)
 /* Stores to the twin of `shared` in a block of the cluster, and counts the bytes on the twin of `barrier`. */
 __device__ __forceinline__ void cluster_send(float4 &shared, float4 value, mbarrier &barrier, int rank)
 {
-    asm volatile("{ .reg .b32 to, counter;\n"
-                 "mapa.shared::cluster.u32 to, %0, %2;\n"
-                 "mapa.shared::cluster.u32 counter, %1, %2;\n"
-                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [counter]; }"
-                 ::"r"(shared_address(&shared)), "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
-                 : "memory");
+    asm volatile(
+        "{ .reg .b32 to, counter;\n"
+        "mapa.shared::cluster.u32 to, %0, %2;\n"
+        "mapa.shared::cluster.u32 counter, %1, %2;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [counter]; }" ::
+            "r"(shared_address(&shared)),
+        "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+        : "memory");
 }
