@@ -5,7 +5,7 @@
 #pragma once
 #include "kernels/device.h"
 
-enum backend_id { BACKEND_DENSE, BACKEND_INFLLM_V2, N_BACKENDS };
+enum backend_id { BACKEND_DENSE, BACKEND_INFLLM_V2, BACKEND_NSA, N_BACKENDS };
 
 /* A layer's attention as the config and the flags describe it. */
 struct attention_config {
@@ -14,6 +14,7 @@ struct attention_config {
     struct sparsity sparsity; /* This and the rest: only where blocks are selected. */
     enum sparse_order order;
     bool select_before_rope;
+    struct nsa_shape nsa;
 };
 
 /* Pointers are device memory. See struct prepare_params for the norms and RoPE. */
@@ -23,6 +24,7 @@ struct attention_layer {
     float norm_eps;
     const float *inv_freq;
     float rope_scale;
+    struct nsa_weights compression; /* Only where NSA learns it. */
 
     int32_t n_pages;
     void *pages; /* n_pages * page_size_bytes(), in the backend's own order. */
@@ -38,6 +40,7 @@ struct attention_pass {
     struct activations out; /* bf16 or FP8, n_heads * head_dim wide. */
     struct activations qkv; /* bf16. Queries start at column 0. */
     int32_t k_column, v_column;
+    int32_t gate_column; /* Only where the backend has gates. */
     struct batch batch;
     struct batch_limits limits;
     void *workspace; /* workspace_bytes() at those limits. It keeps nothing, so all layers share it. */

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "server/model/files.h"
+#include "server/model/nsa_config.h"
 
 /* Far above any real model, and low enough that no size overflows. */
 enum {
@@ -20,7 +21,7 @@ static bool is(const char *string, const char *other)
 
 /* Families */
 
-enum family { LLAMA, MISTRAL, QWEN2, QWEN3, MINICPM, N_FAMILIES };
+enum family { LLAMA, MISTRAL, QWEN2, QWEN3, MINICPM, LLAMA_NSA, FLA_NSA, N_FAMILIES };
 
 static const struct {
     const char *name, *architecture, *model_type;
@@ -31,6 +32,8 @@ static const struct {
     [QWEN2] = {"Qwen2", "Qwen2ForCausalLM", "qwen2", 32768},
     [QWEN3] = {"Qwen3", "Qwen3ForCausalLM", "qwen3", 32768},
     [MINICPM] = {"MiniCPM", "MiniCPMForCausalLM", "minicpm", 2048},
+    [LLAMA_NSA] = {"Llama", "LlamaNSAForCausalLM", "llama-nsa", 2048},
+    [FLA_NSA] = {"NSA", "NSAForCausalLM", "nsa", 2048},
 };
 
 static enum family read_family(const struct fields *config)
@@ -43,11 +46,25 @@ static enum family read_family(const struct fields *config)
     if (name)
         fields_fail(config,
                     "%s is not supported; these are: LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, "
-                    "Qwen3ForCausalLM, MiniCPMForCausalLM",
+                    "Qwen3ForCausalLM, MiniCPMForCausalLM, LlamaNSAForCausalLM, NSAForCausalLM",
                     name);
     else
         fields_fail(config, "architectures and model_type are both missing");
     return LLAMA;
+}
+
+static enum checkpoint_format read_format(const struct fields *config, enum family family)
+{
+    if (field_value(config, "nsa_config")) {
+        if (family != LLAMA)
+            fields_fail(config, "nsa_config is supported only with LlamaForCausalLM");
+        return FORMAT_NSA_MODULE;
+    }
+    if (family == FLA_NSA)
+        return FORMAT_FLA;
+    /* Its checkpoints may well name the architecture that they were made from. */
+    return family == LLAMA_NSA || is(field_string(config, "model_type", NULL), "llama-nsa") ? FORMAT_LLAMA_NSA
+                                                                                            : FORMAT_LLAMA;
 }
 
 static void read_heads(struct model_config *out, const struct fields *config, enum family family)
@@ -123,7 +140,7 @@ static void refuse_other_layers(const struct fields *config)
         if (field_int(config, expert_keys[i], 0, INT32_MAX, 0) > 0)
             fields_fail(config, "%s is set, but mixtures of experts are not supported", expert_keys[i]);
 
-    static const char *const attention_keys[] = {"mixer_types", "nsa_config"};
+    static const char *const attention_keys[] = {"mixer_types"};
     for (size_t i = 0; i < ARRAY_LEN(attention_keys); i++)
         if (field_value(config, attention_keys[i]))
             fields_fail(config, "%s is not supported", attention_keys[i]);
@@ -335,12 +352,18 @@ static int read_config(struct model_config *out, const char *folder, const struc
     err->code = 0;
     enum family family = read_family(&config);
     out->family = families[family].name;
+    out->format = read_format(&config, family);
+    if (out->format == FORMAT_FLA)
+        nsa_config_respell(&config);
     refuse_other_layers(&config);
     out->fp8_checkpoint = read_quantization(&config);
     read_layers(out, &config, family);
     read_positions(out, &config, family);
     refuse_sliding_window(out, &config, family);
-    choose_backend(out, &config, family, options);
+    if (out->format == FORMAT_LLAMA)
+        choose_backend(out, &config, family, options);
+    else
+        nsa_config_read(out, &config, options);
     read_eos_tokens(&out->info, &config);
     json_decref(config.object);
     return err->code ? error_wrap(err, "%s/config.json", folder) : 0;

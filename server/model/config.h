@@ -5,8 +5,12 @@
 #include "server/model/model.h"
 #include "server/model/rope.h"
 
+/* What the tensors are called. All but the first have Native Sparse Attention. */
+enum checkpoint_format { FORMAT_LLAMA, FORMAT_NSA_MODULE, FORMAT_LLAMA_NSA, FORMAT_FLA, N_FORMATS };
+
 struct model_config {
     const char *family; /* "Llama" */
+    enum checkpoint_format format;
     int32_t n_layers, hidden_size, intermediate_size;
     struct attention_config attention;
     struct rope rope;

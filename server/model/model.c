@@ -20,7 +20,9 @@ static int add_attention(struct model *model, struct error *err)
             .norm_eps = config->norm_eps,
             .inv_freq = model->weights.inv_freq,
             .rope_scale = config->rope.scale,
+            .compression = model->weights.layers[i].compression,
         };
+        model->attention[i].config.nsa.gate_per_head = model->weights.layers[i].gate_per_head;
     }
     return 0;
 }

@@ -29,15 +29,15 @@ static int parse_type(struct tensor *tensor, const char *name, struct error *err
     return error_set(err, EINVAL, "dtype %s is not supported; BF16, F16, F32 and F8_E4M3 are", name);
 }
 
-/* Reads a list of at most two whole numbers, and leaves the rest of `pair` alone. */
-static bool parse_pair(int64_t pair[2], const json_t *list, double max)
+/* Reads a list of at most `capacity` whole numbers, and leaves the rest of `numbers` alone. */
+static bool parse_numbers(int64_t *numbers, size_t capacity, const json_t *list, double max)
 {
-    if (!json_is_array(list) || json_array_size(list) > 2)
+    if (!json_is_array(list) || json_array_size(list) > capacity)
         return false;
     for (size_t i = 0; i < json_array_size(list); i++) {
         if (!is_whole_number(json_array_get(list, i), 0, max))
             return false;
-        pair[i] = (int64_t)json_number_value(json_array_get(list, i));
+        numbers[i] = (int64_t)json_number_value(json_array_get(list, i));
     }
     return true;
 }
@@ -47,14 +47,21 @@ static int parse_tensor(struct tensor *tensor, const json_t *entry, int64_t data
     int rc = parse_type(tensor, json_string_value(json_object_get(entry, "dtype")), err);
     if (rc < 0)
         return rc;
-    int64_t shape[2] = {1, 1}, range[2] = {-1, -1};
-    if (!parse_pair(shape, json_object_get(entry, "shape"), 1 << 30))
-        return error_set(err, EINVAL, "its shape is not that of a matrix, a vector or a scalar");
+    int64_t shape[3] = {1, 1, 1}, range[2] = {-1, -1};
+    const json_t *sizes = json_object_get(entry, "shape");
+    const bool parsed = parse_numbers(shape, ARRAY_LEN(shape), sizes, 1 << 30);
+    if (json_array_size(sizes) == 3) {
+        shape[0] *= shape[1];
+        shape[1] = shape[2];
+    }
+    if (!parsed || shape[0] > 1 << 30)
+        return error_set(err, EINVAL,
+                         "its shape is not that of a scalar, a vector, a matrix or a stack of them");
     tensor->n_rows = shape[0];
     tensor->n_columns = shape[1];
     tensor->size_bytes = shape[0] * shape[1] * (int64_t)dtype_size_bytes(tensor->type);
-    if (!parse_pair(range, json_object_get(entry, "data_offsets"), MAX_OFFSET) || range[0] < 0 ||
-        range[1] - range[0] != tensor->size_bytes)
+    if (!parse_numbers(range, ARRAY_LEN(range), json_object_get(entry, "data_offsets"), MAX_OFFSET) ||
+        range[0] < 0 || range[1] - range[0] != tensor->size_bytes)
         return error_set(err, EINVAL, "its data_offsets do not match its shape");
     tensor->offset = data_offset + range[0];
     return 0;

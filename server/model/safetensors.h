@@ -9,7 +9,7 @@ struct tensor {
     const struct model_file *file;
     int64_t offset, size_bytes; /* In the file. */
     enum dtype type;
-    int64_t n_rows, n_columns; /* A vector is one column, and a scalar is 1 x 1. */
+    int64_t n_rows, n_columns; /* A vector is one column, a scalar 1 x 1, and a stack one tall matrix. */
     bool taken;
 };
 

@@ -12,6 +12,7 @@
 #include "backends/arena.h"
 #include "base/buffer.h"
 #include "kernels/draw.h"
+#include "kernels/numeric.h"
 
 enum {
     CHUNK_BYTES = 4 << 20, /* Pinning is slow as well, so the ring is kept small. */
@@ -108,7 +109,7 @@ static int read_chunk(const struct chunk *chunk, char *slot, struct error *err)
     const struct tensor *tensor = transfer->tensor;
     if (transfer->vector) {
         memset(slot, 0, chunk->size_bytes);
-        return tensor_read_floats(tensor, (float *)slot, chunk->first_row, chunk->n_rows, err);
+        return tensor ? tensor_read_floats(tensor, (float *)slot, chunk->first_row, chunk->n_rows, err) : 0;
     }
     size_t row_bytes = row_size_bytes(transfer);
     int64_t offset = tensor->offset + chunk->first_row * (int64_t)row_bytes;
@@ -116,6 +117,21 @@ static int read_chunk(const struct chunk *chunk, char *slot, struct error *err)
     if (rc == 0 && transfer->scales)
         rc = read_scales(chunk, (float *)(slot + chunk->scales_offset), err);
     return rc;
+}
+
+/* `values` are the chunk's floats, which may be narrowed in place. */
+static void upload_vector(struct device *device, const struct chunk *chunk, char *values)
+{
+    const size_t n_values = chunk->size_bytes / sizeof(float);
+    const size_t value_bytes = chunk->transfer->vector_in_bf16 ? sizeof(uint16_t) : sizeof(float);
+    for (size_t i = 0; chunk->transfer->vector_in_bf16 && i < n_values; i++) {
+        float value;
+        memcpy(&value, values + i * sizeof value, sizeof value);
+        const uint16_t code = bf16_from_float(value);
+        memcpy(values + i * sizeof code, &code, sizeof code);
+    }
+    device->ops->upload(device, chunk->transfer->vector + chunk->first_row * value_bytes, values,
+                        n_values * value_bytes);
 }
 
 /* `staged` is device memory, laid out like a slot. */
@@ -223,9 +239,11 @@ static void upload_chunks(struct ring *ring)
     size_t n_freed = 0;
     for (size_t i = 0; i < ring->chunks.n_items && await_chunk(ring, i, n_freed); i++) {
         const struct chunk *chunk = &ring->chunks.items[i];
-        float *vector = chunk->transfer->vector;
-        void *dst = vector ? (void *)(vector + chunk->first_row) : ring->staged;
-        device->ops->upload(device, dst, slot_of(ring, i), chunk->size_bytes);
+        const bool vector = chunk->transfer->vector;
+        if (vector)
+            upload_vector(device, chunk, slot_of(ring, i));
+        else
+            device->ops->upload(device, ring->staged, slot_of(ring, i), chunk->size_bytes);
         device->ops->event_record(device, ring->uploaded[i % ring->n_slots]);
         if (!vector)
             pack_chunk(device, chunk, ring->staged);
@@ -307,7 +325,7 @@ static int fill_vector(struct device *device, const struct chunk *chunk, uint64_
         return error_set(err, ENOMEM, "out of memory");
     for (int32_t i = 0; i < chunk->n_rows; i++)
         values[i] = draw_bits(seed, i) & 1 ? transfer->deviation : -transfer->deviation;
-    device->ops->upload(device, transfer->vector + chunk->first_row, values, chunk->size_bytes);
+    upload_vector(device, chunk, (char *)values);
     int rc = device->ops->synchronize(device, err);
     free(values);
     return rc;

@@ -8,14 +8,15 @@ enum scale_kind { SCALES_NONE, SCALES_PER_TENSOR, SCALES_PER_ROW, SCALES_PER_BLO
 
 /* One tensor, and where it goes. */
 struct transfer {
-    const struct tensor *tensor; /* Of n_rows rows. NULL for random values. */
+    const struct tensor *tensor; /* Of n_rows rows. NULL for random values, or zeros among stored ones. */
     const struct tensor *scales;
     enum scale_kind scale_kind;
     int32_t n_rows;
     float deviation; /* Of random values. */
 
-    float *
-        vector; /* Takes n_rows floats and zeros up to a multiple of 128. NULL for a matrix, which goes ... */
+    bool vector_in_bf16; /* Instead of fp32. */
+    char *
+        vector; /* Takes n_rows values and zeros up to a multiple of 128. NULL for a matrix, which goes ... */
     struct weights matrix; /* ... here, as in struct pack_params. */
     int32_t block, block_stride;
 };

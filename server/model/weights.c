@@ -13,9 +13,28 @@
 
 enum { MAX_NAME_BYTES = 128 };
 
+/* The modules that formats name differently. A layer's are relative to it. */
+struct names {
+    const char *embedding, *attention_norm, *mlp_norm;
+    const char *q, *k, *v, *o, *gate;
+};
+
+#define NSA_MODULE "self_attn.sparse_attn"
+#define LLAMA_NORMS "model.embed_tokens", "input_layernorm", "post_attention_layernorm"
+#define PROJECTIONS(module) module ".q_proj", module ".k_proj", module ".v_proj", module ".o_proj"
+
+static const struct names format_names[N_FORMATS] = {
+    [FORMAT_LLAMA] = {LLAMA_NORMS, PROJECTIONS("self_attn"), NULL},
+    [FORMAT_NSA_MODULE] = {LLAMA_NORMS, NSA_MODULE ".proj_q", NSA_MODULE ".proj_k", NSA_MODULE ".proj_v",
+                           NSA_MODULE ".proj_o", NSA_MODULE ".gate.0"},
+    [FORMAT_LLAMA_NSA] = {LLAMA_NORMS, PROJECTIONS("self_attn"), "self_attn.g_proj"},
+    [FORMAT_FLA] = {"model.embeddings", "attn_norm", "mlp_norm", PROJECTIONS("attn"), "attn.g_proj"},
+};
+
 struct walk {
     const char *folder;
     const struct model_config *config;
+    const struct names *names;
     const struct device *device;
     enum quantization quantization;
     struct checkpoint *checkpoint; /* NULL for random weights. */
@@ -180,16 +199,24 @@ static void place_matrix(struct walk *walk, struct weights *w, int32_t n, struct
     }
 }
 
+/* A tensor's values, row after row, in fp32 or bf16. */
+static const void *place_values(struct walk *walk, struct transfer transfer, enum dtype type)
+{
+    if (transfer.tensor && transfer.tensor->type == DTYPE_FP8)
+        walk_fail(walk, "%s: tensor %s must not be FP8", transfer.tensor->file->path, transfer.tensor->name);
+    transfer.n_rows *= transfer.matrix.k;
+    transfer.vector =
+        arena_take(&walk->arena, ROUND_UP(transfer.n_rows, SCALE_GROUP) * dtype_size_bytes(type));
+    transfer.vector_in_bf16 = type == DTYPE_BF16;
+    buffer_append(&walk->transfers, &transfer, sizeof transfer);
+    return transfer.vector;
+}
+
 /* Vectors are padded to whole blocks, so ones placed in a row lie like the parts of a fused matrix. */
 static const float *place_vector(struct walk *walk, const char *module, const char *suffix, int32_t n,
                                  float deviation)
 {
-    struct transfer transfer = find_tensor(walk, module, suffix, n, 1, deviation);
-    if (transfer.tensor && transfer.tensor->type == DTYPE_FP8)
-        walk_fail(walk, "%s: tensor %s must not be FP8", transfer.tensor->file->path, transfer.tensor->name);
-    transfer.vector = take_floats(walk, ROUND_UP(n, SCALE_GROUP));
-    buffer_append(&walk->transfers, &transfer, sizeof transfer);
-    return transfer.vector;
+    return place_values(walk, find_tensor(walk, module, suffix, n, 1, deviation), DTYPE_F32);
 }
 
 static const float *place_norm(struct walk *walk, const char *module, int32_t n)
@@ -202,44 +229,79 @@ static const float *place_bias(struct walk *walk, const char *module, int32_t n)
     return place_vector(walk, module, "bias", n, 0.1f);
 }
 
-static void place_attention(struct walk *walk, struct layer_weights *layer, int32_t k_column,
-                            int32_t v_column)
+/* NSA has a triple of gates for each head, or one for all: the checkpoint's shape tells which. */
+static struct transfer find_gate(struct walk *walk, struct layer_weights *layer)
+{
+    const struct attention_config *heads = &walk->config->attention;
+    const struct tensor *stored = walk->checkpoint ? take(walk, walk->names->gate, "weight") : NULL;
+    struct nsa_shape shape = heads->nsa;
+    shape.gate_per_head |= stored && stored->n_rows != NSA_BRANCHES;
+    layer->gate_per_head = shape.gate_per_head;
+    return find_matrix(walk, walk->names->gate, nsa_n_gates(&shape, heads->n_heads),
+                       walk->config->hidden_size);
+}
+
+static void place_compression(struct walk *walk, struct nsa_weights *out)
+{
+    const struct attention_config *heads = &walk->config->attention;
+    const int32_t dim = heads->head_dim, n_places = heads->n_kv_heads * heads->nsa.window_tokens;
+    const float deviation = 1 / sqrtf(heads->nsa.window_tokens * dim);
+    out->keys = place_values(
+        walk, find_tensor(walk, NSA_MODULE, "compress_key", n_places * dim, dim, deviation), DTYPE_BF16);
+    out->values = place_values(
+        walk, find_tensor(walk, NSA_MODULE, "compress_value", n_places * dim, dim, deviation), DTYPE_BF16);
+    out->position_bias =
+        place_values(walk, find_tensor(walk, NSA_MODULE, "intra_block_pe", n_places, dim, 0.1f), DTYPE_F32);
+}
+
+static void place_attention(struct walk *walk, struct layer_weights *layer, const struct model_weights *model)
 {
     const struct model_config *config = walk->config;
     int32_t hidden = config->hidden_size, head_dim = config->attention.head_dim;
     int32_t q_width = config->attention.n_heads * head_dim,
             kv_width = config->attention.n_kv_heads * head_dim;
-    layer->attention_norm = place_norm(walk, "input_layernorm", hidden);
+    const struct names *names = walk->names;
+    layer->attention_norm = place_norm(walk, names->attention_norm, hidden);
 
-    struct transfer qkv[3];
-    qkv[0] = find_matrix(walk, "self_attn.q_proj", q_width, hidden);
-    qkv[1] = find_matrix(walk, "self_attn.k_proj", kv_width, hidden);
-    qkv[2] = find_matrix(walk, "self_attn.v_proj", kv_width, hidden);
-    qkv[1].block = k_column / SCALE_GROUP;
-    qkv[2].block = v_column / SCALE_GROUP;
-    layer->qkv = choose_types(walk, qkv, 3);
-    place_matrix(walk, &layer->qkv.w, v_column + kv_width, qkv, 3);
-    if (config->qkv_bias) {
-        layer->qkv.bias = place_bias(walk, "self_attn.q_proj", q_width);
-        place_bias(walk, "self_attn.k_proj", kv_width);
-        place_bias(walk, "self_attn.v_proj", kv_width);
+    struct transfer qkv[4];
+    qkv[0] = find_matrix(walk, names->q, q_width, hidden);
+    qkv[1] = find_matrix(walk, names->k, kv_width, hidden);
+    qkv[2] = find_matrix(walk, names->v, kv_width, hidden);
+    qkv[1].block = model->k_column / SCALE_GROUP;
+    qkv[2].block = model->v_column / SCALE_GROUP;
+    const size_t n_parts = names->gate ? 4 : 3;
+    if (names->gate) {
+        qkv[3] = find_gate(walk, layer);
+        qkv[3].block = model->gate_column / SCALE_GROUP;
     }
+    const struct transfer *last = &qkv[n_parts - 1];
+    layer->qkv = choose_types(walk, qkv, n_parts);
+    place_matrix(walk, &layer->qkv.w, last->block * SCALE_GROUP + last->n_rows, qkv, n_parts);
+    if (config->qkv_bias) {
+        layer->qkv.bias = place_bias(walk, names->q, q_width);
+        place_bias(walk, names->k, kv_width);
+        place_bias(walk, names->v, kv_width);
+        if (names->gate) /* Its bias is zero. */
+            place_values(walk, (struct transfer){.n_rows = last->n_rows, .matrix.k = 1}, DTYPE_F32);
+    }
+    if (config->attention.nsa.learned)
+        place_compression(walk, &layer->compression);
     if (config->qk_norm) {
         layer->q_norm = place_norm(walk, "self_attn.q_norm", head_dim);
         layer->k_norm = place_norm(walk, "self_attn.k_norm", head_dim);
     }
 
-    struct transfer o = find_matrix(walk, "self_attn.o_proj", hidden, q_width);
+    struct transfer o = find_matrix(walk, names->o, hidden, q_width);
     layer->o = choose_types(walk, &o, 1);
     place_matrix(walk, &layer->o.w, hidden, &o, 1);
     if (config->o_bias)
-        layer->o.bias = place_bias(walk, "self_attn.o_proj", hidden);
+        layer->o.bias = place_bias(walk, names->o, hidden);
 }
 
 static void place_mlp(struct walk *walk, struct layer_weights *layer)
 {
     int32_t hidden = walk->config->hidden_size, width = walk->config->intermediate_size;
-    layer->mlp_norm = place_norm(walk, "post_attention_layernorm", hidden);
+    layer->mlp_norm = place_norm(walk, walk->names->mlp_norm, hidden);
 
     struct transfer mlp[3];
     mlp[0] = find_matrix(walk, "mlp.gate_proj", width, hidden);
@@ -276,17 +338,18 @@ static void place_model(struct walk *walk, struct model_weights *out)
 
     /* Random tables undo the model's scalings, so that the residual and the logits are near 1. */
     float head_deviation = 1 / (sqrtf(config->hidden_size) * config->logit_scale);
-    out->embedding =
-        place_table(walk, "model.embed_tokens", config->tied_head ? head_deviation : 1 / config->embed_scale);
+    out->embedding = place_table(walk, walk->names->embedding,
+                                 config->tied_head ? head_deviation : 1 / config->embed_scale);
     out->head = config->tied_head ? out->embedding : place_table(walk, "lm_head", head_deviation);
     out->final_norm = place_norm(walk, "model.norm", config->hidden_size);
     out->inv_freq = take_floats(walk, ARRAY_LEN(config->rope.inv_freq));
 
     out->k_column = ROUND_UP(heads->n_heads * heads->head_dim, SCALE_GROUP);
     out->v_column = out->k_column + ROUND_UP(heads->n_kv_heads * heads->head_dim, SCALE_GROUP);
+    out->gate_column = out->v_column + (out->v_column - out->k_column);
     for (int32_t i = 0; i < config->n_layers; i++) {
         snprintf(walk->prefix, sizeof walk->prefix, "model.layers.%d.", i);
-        place_attention(walk, &out->layers[i], out->k_column, out->v_column);
+        place_attention(walk, &out->layers[i], out);
         place_mlp(walk, &out->layers[i]);
     }
     out->n_parameters = walk->n_parameters;
@@ -333,8 +396,12 @@ int model_weights_load(struct model_weights *out, const char *folder, const stru
 {
     if (quantization == QUANTIZATION_FP8 && !multiplies(device, DTYPE_FP8))
         return error_set(err, EINVAL, "%s cannot multiply FP8; use --quantization none", device->name);
-    struct walk walk = {
-        .folder = folder, .config = config, .device = device, .quantization = quantization, .err = err};
+    struct walk walk = {.folder = folder,
+                        .config = config,
+                        .names = &format_names[config->format],
+                        .device = device,
+                        .quantization = quantization,
+                        .err = err};
     struct checkpoint checkpoint = {0};
     if (!config->info.dummy_weights) {
         if (checkpoint_open(&checkpoint, folder, err) < 0)

@@ -15,6 +15,8 @@ struct layer_weights {
     struct linear qkv;            /* Each part starts on a block row, so that it keeps its own scales. */
     struct linear o;
     struct linear gate_up, down; /* For GEMM_SWIGLU, and of one in_type. */
+    struct nsa_weights compression;
+    bool gate_per_head; /* Of NSA, as the gate's shape says. */
 };
 
 struct model_weights {
@@ -22,7 +24,7 @@ struct model_weights {
     struct weights embedding, head;
     const float *final_norm, *inv_freq;
     struct layer_weights *layers;
-    int32_t k_column, v_column; /* In the output of every qkv. */
+    int32_t k_column, v_column, gate_column; /* In the output of every qkv. */
     int64_t n_parameters;
 };
 

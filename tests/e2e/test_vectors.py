@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-FAMILIES = ["llama", "qwen2", "qwen3", "minicpm4"]
+FAMILIES = ["llama", "qwen2", "qwen3", "minicpm4", "nsa", "llama-nsa"]
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [("none", "tolerance"), ("fp8", "tolerance_fp8")])

@@ -9,6 +9,8 @@
 #define MINICPM_8B                                                                                           \
     MINICPM                                                                                                  \
     "'hidden_size': 4096, 'num_hidden_layers': 32, 'num_attention_heads': 32, 'num_key_value_heads': 2"
+#define LLAMA_NSA "'model_type': 'llama-nsa', 'block_size': 16, 'block_counts': 8, "
+#define FLA_NSA "'model_type': 'nsa', 'head_dim': 64, "
 #define COMPRESSED(weights)                                                                                  \
     "'quantization_config': {'quant_method': 'compressed-tensors', 'config_groups': {'g': {'weights': "      \
     "{" weights "}}}}"
@@ -57,6 +59,27 @@ TEST(families_differ_in_their_defaults)
     assert_float_equal(minicpm.logit_scale, 0.0625, 0);
 }
 
+TEST(nsa_formats_differ_in_what_they_force_and_count)
+{
+    const struct nsa_shape learned =
+        read_config("'nsa_config': {'kernel_size': 32, 'kernel_stride': 16, 'block_size': 64, 'topk': 6, "
+                    "'init_blocks': 1, 'local_blocks': 2, 'window_size': 96}")
+            .attention.nsa;
+    assert_true(learned.learned && learned.window_tokens == 32 && learned.sliding_keys == 97);
+
+    const struct nsa_shape llama =
+        read_with(LLAMA_NSA "'window_size': 128", (struct model_options){.sparse_topk = 5}).attention.nsa;
+    assert_true(llama.init_blocks == 0 && llama.local_blocks == 1 && llama.sliding_keys == 128 &&
+                llama.topk == 5);
+    assert_folder_refused((struct model_options){.attention = ATTENTION_DENSE}, "weights are for NSA");
+
+    const struct model_config fla = read_config(FLA_NSA "'hidden_size': 2048, 'intermediate_size': null");
+    assert_true(fla.attention.n_heads == 64 && fla.attention.n_kv_heads == 4 &&
+                fla.intermediate_size == 5632);
+    assert_true(fla.attention.nsa.init_blocks == 1 && fla.attention.nsa.local_blocks == 2);
+    assert_true(fla.attention.nsa.window_stride == 64 && fla.attention.nsa.sliding_keys == 512);
+}
+
 TEST(harmless_settings_pass)
 {
     static const char *const cases[] = {
@@ -94,7 +117,15 @@ TEST(what_would_give_wrong_tokens_is_refused_by_name)
         {"'hidden_act': 'gelu'", "gelu"},
         {"'mlp_bias': true", "mlp_bias"},
         {"'is_causal': false", "is_causal"},
-        {"'nsa_config': {}", "nsa_config"},
+        {"'nsa_config': {}", "nsa_config: kernel_size is missing"},
+        {"'model_type': 'qwen3', 'nsa_config': {}", "only with LlamaForCausalLM"},
+        {LLAMA_NSA "'window_size': 0", "window_size is 0"},
+        {LLAMA_NSA "'window_size': 8, 'block_size': 48", "powers of two"},
+        {LLAMA_NSA "'window_size': 8, 'block_counts': 129", "at most 128"},
+        {FLA_NSA "'block_counts': 2", "top-k must cover"},
+        {FLA_NSA "'window_size': null", "window_size is 0 or null"},
+        {FLA_NSA "'attnres_block_size': 4", "attnres_block_size"},
+        {"'model_type': 'nsa'", "head size is 32"},
         {MINICPM "'num_experts': 8", "mixtures of experts"},
         {MINICPM "'scale_emb': null", "scale_emb is missing"},
         {"'head_dim': 96", "head size is 96"},
@@ -264,6 +295,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(families_differ_in_their_defaults),
+        cmocka_unit_test(nsa_formats_differ_in_what_they_force_and_count),
         cmocka_unit_test(harmless_settings_pass),
         cmocka_unit_test(what_would_give_wrong_tokens_is_refused_by_name),
         cmocka_unit_test(every_size_is_checked),
