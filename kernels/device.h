@@ -5,6 +5,8 @@
  * event_wait() or synchronize() returns it. */
 #pragma once
 #include "base/error.h"
+#include "kernels/bdh_ops.h"
+#include "kernels/linear_ops.h"
 #include "kernels/nsa.h"
 #include "kernels/ops.h"
 
@@ -30,6 +32,7 @@ struct device_ops {
     void (*upload)(struct device *device, void *dst, const void *host_src, size_t size_bytes);
     void (*download)(struct device *device, void *host_dst, const void *src, size_t size_bytes);
     void (*zero)(struct device *device, void *dst, size_t size_bytes);
+    void (*copy)(struct device *device, void *dst, const void *src, size_t size_bytes);
 
     int (*synchronize)(struct device *device, struct error *err);
     struct device_event *(*event_new)(struct device *device); /* NULL when out of memory. */
@@ -66,6 +69,18 @@ struct device_ops {
     size_t (*nsa_workspace_bytes)(const struct attention_limits *limits, const struct nsa_shape *shape);
     void (*nsa_compress)(struct device *device, const struct nsa_compress_params *params);
     void (*nsa_attend)(struct device *device, const struct nsa_attend_params *params);
+
+    /* See linear_ops.h and bdh_ops.h. */
+    size_t (*linear_attention_workspace_bytes)(const struct linear_form *form, int32_t max_rows);
+    void (*linear_attention)(struct device *device, const struct linear_attention_params *params);
+    void (*full_softmax)(struct device *device, const struct full_softmax_params *params);
+    void (*rotate_heads)(struct device *device, const struct rotate_heads_params *params);
+    void (*gate)(struct device *device, const struct gate_params *params);
+    void (*lowrank)(struct device *device, const struct lowrank_params *params);
+    void (*relu_lowrank)(struct device *device, const struct lowrank_params *params);
+    void (*layer_norm)(struct device *device, const struct layer_norm_params *params);
+    void (*rotate_latents)(struct device *device, const struct rotate_latents_params *params);
+    void (*fused_state_aligned)(struct device *device, const struct state_aligned_params *params);
 };
 
 enum device_kind { DEVICE_CPU, DEVICE_CUDA };

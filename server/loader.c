@@ -14,7 +14,7 @@ static int load_text(struct service *service, const char *folder, const struct o
     return rc < 0 ? rc : chat_template_load(&service->template, folder, options->chat_template, err);
 }
 
-static int open_device(struct device **out, struct device_choice choice, struct error *err)
+int loader_open_device(struct device **out, struct device_choice choice, struct error *err)
 {
     if (choice.kind == DEVICE_CHOICE_CPU)
         return cpu_device_open(out, err);
@@ -67,8 +67,8 @@ int loader_load(struct loaded *out, const struct options *options, void (*wake)(
     const struct engine_options engine_options = {options->limits, wake, context};
     char folder[PATH_MAX];
     /* What is quick comes first, so that its faults show at once. */
-    if (open_device(&out->device, options->device, err) < 0 || hub_resolve(folder, &request, err) < 0 ||
-        load_text(service, folder, options, err) < 0 ||
+    if (loader_open_device(&out->device, options->device, err) < 0 ||
+        hub_resolve(folder, &request, err) < 0 || load_text(service, folder, options, err) < 0 ||
         model_load(&out->model, folder, out->device, &options->model_options, err) < 0 ||
         engine_start(&service->engine, out->device, out->model, &engine_options, err) < 0) {
         loader_unload(out);

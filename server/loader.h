@@ -15,3 +15,5 @@ int loader_load(struct loaded *out, const struct options *options, void (*wake)(
 
 /* Waits for the device. Accepts {0}, and leaves that. */
 void loader_unload(struct loaded *loaded);
+
+int loader_open_device(struct device **out, struct device_choice choice, struct error *err);

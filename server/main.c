@@ -1,9 +1,10 @@
 #include "base/log.h"
 #include "server/lifecycle.h"
+#include "server/linear_bench.h"
 
 #include <stdlib.h>
 
-enum { EXIT_USAGE = 2 };
+enum { EXIT_USAGE = 2, EXIT_LINEAR_LOSES = 80 };
 
 int main(int argc, char **argv)
 {
@@ -20,6 +21,13 @@ int main(int argc, char **argv)
     if (options.command == COMMAND_VERSION) {
         puts("skimd " SKIMD_VERSION);
         return EXIT_SUCCESS;
+    }
+    if (options.command == COMMAND_BENCH_LINEAR) {
+        bool linear_wins;
+        if (linear_bench_run(&linear_wins, &options, stdout, &err) == 0)
+            return linear_wins ? EXIT_SUCCESS : EXIT_LINEAR_LOSES;
+        log_error("%s", err.message);
+        return EXIT_FAILURE;
     }
     struct ending ending = lifecycle_run(&options);
     int status = ending.failed ? EXIT_FAILURE : EXIT_SUCCESS;

@@ -1,6 +1,9 @@
 server_deps = [http_dep, hub_dep, model_dep, kernels_dep, libm]
 server_dep = declare_dependency(
-  link_with: static_library('server', 'lifecycle.c', 'loader.c', 'options.c', dependencies: server_deps),
+  link_with: static_library('server',
+    'lifecycle.c', 'linear_bench.c', 'loader.c', 'options.c',
+    dependencies: server_deps,
+  ),
   dependencies: server_deps,
 )
 server_main = files('main.c')

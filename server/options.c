@@ -236,17 +236,47 @@ static const struct flag flags[] = {
     {"stall-timeout", "SECONDS", parse_real, AT(stall_timeout_s), .min = 0.1, .max = 86400,
      .help = "A step this long means a stuck engine. Default: 60 on a GPU, 600 on the CPU."},
 };
+
+static const struct flag bench_flags[] = {
+    {"tokens", "N", parse_int32, AT(bench_tokens), .min = 1, .max = 1 << 24,
+     .help = "Default: 512."},
+    {"head-dim", "N", parse_int32, AT(bench_head_dim), .min = 1, .max = MAX_NORMALISED_DIM,
+     .help = "Default: 64."},
+    {"device", "auto|cpu|cuda[:N]", parse_device, AT(device), .max = 1023,
+     .help = "As above."},
+};
 /* clang-format on */
+
+struct flag_list {
+    const struct flag *first, *end;
+};
+
+static struct flag_list flags_of(enum command command)
+{
+    return command == COMMAND_BENCH_LINEAR
+               ? (struct flag_list){bench_flags, bench_flags + ARRAY_LEN(bench_flags)}
+               : (struct flag_list){flags, flags + ARRAY_LEN(flags)};
+}
+
+static void print_flags(FILE *out, struct flag_list list)
+{
+    for (const struct flag *flag = list.first; flag < list.end; flag++)
+        fprintf(out, "  --%s%s%s\n        %s\n", flag->name, flag->value ? " " : "",
+                flag->value ? flag->value : "", flag->help);
+}
 
 void options_print_help(FILE *out)
 {
     fputs("Usage: skimd serve MODEL [flags]\n"
+          "       skimd bench-linear [flags]\n"
           "       skimd --help | --version\n\n"
           "Serves MODEL, a Hugging Face folder or hub name, behind an OpenAI-compatible API.\n\n",
           out);
-    for (const struct flag *flag = flags; flag < flags + ARRAY_LEN(flags); flag++)
-        fprintf(out, "  --%s%s%s\n        %s\n", flag->name, flag->value ? " " : "",
-                flag->value ? flag->value : "", flag->help);
+    print_flags(out, flags_of(COMMAND_SERVE));
+    fputs("\nbench-linear times normalised linear attention against softmax attention, and exits with 80\n"
+          "unless it is the faster.\n\n",
+          out);
+    print_flags(out, flags_of(COMMAND_BENCH_LINEAR));
     fputs("\nEach flag can also be set in the environment: --max-model-len as SKIMD_MAX_MODEL_LEN.\n"
           "Counts may end in k or m (powers of 1000), or K or M (powers of 1024).\n",
           out);
@@ -256,14 +286,15 @@ void options_print_help(FILE *out)
 
 struct parse {
     struct options *options;
+    struct flag_list flags;
     bool given[sizeof(struct options)]; /* By the field's offset, since two flags may share a field. */
     struct error *err;
 };
 
 /* vLLM takes underscores for hyphens, so scripts have them. */
-static const struct flag *find_flag(const char *name, size_t size_bytes)
+static const struct flag *find_flag(struct flag_list list, const char *name, size_t size_bytes)
 {
-    for (const struct flag *flag = flags; flag < flags + ARRAY_LEN(flags); flag++) {
+    for (const struct flag *flag = list.first; flag < list.end; flag++) {
         size_t i = 0;
         while (i < size_bytes && flag->name[i] == (name[i] == '_' ? '-' : name[i]))
             i++;
@@ -289,7 +320,8 @@ static bool is_value(const char *word)
 static int read_flag(struct parse *parse, char *const **words)
 {
     const char *word = **words, *equals = strchrnul(word, '=');
-    const struct flag *flag = word[1] == '-' ? find_flag(word + 2, (size_t)(equals - word - 2)) : NULL;
+    const struct flag *flag =
+        word[1] == '-' ? find_flag(parse->flags, word + 2, (size_t)(equals - word - 2)) : NULL;
     if (!flag)
         return error_set(parse->err, EINVAL, "there is no flag %.*s; see skimd --help", (int)(equals - word),
                          word);
@@ -311,6 +343,8 @@ static int read_words(struct parse *parse, char *const *words)
         if (**words == '-') {
             if (read_flag(parse, &words) < 0)
                 return error_status(parse->err);
+        } else if (parse->options->command != COMMAND_SERVE) {
+            return error_set(parse->err, EINVAL, "unexpected '%s'; see skimd --help", *words);
         } else if (parse->options->model) {
             return error_set(parse->err, EINVAL, "unexpected '%s': the model is already %s", *words,
                              parse->options->model);
@@ -324,7 +358,7 @@ static int read_words(struct parse *parse, char *const *words)
 
 static int read_environment(struct parse *parse)
 {
-    for (const struct flag *flag = flags; flag < flags + ARRAY_LEN(flags); flag++) {
+    for (const struct flag *flag = parse->flags.first; flag < parse->flags.end; flag++) {
         char name[MAX_NAME_BYTES];
         snprintf(name, sizeof name, "SKIMD_%s", flag->name);
         for (char *c = name; *c; c++)
@@ -350,7 +384,7 @@ static enum command find_command(int argc, char *const *argv)
         if (strcmp(argv[i], "--version") == 0)
             return COMMAND_VERSION;
     }
-    return COMMAND_SERVE;
+    return argc > 1 && strcmp(argv[1], "bench-linear") == 0 ? COMMAND_BENCH_LINEAR : COMMAND_SERVE;
 }
 
 int options_parse(struct options *out, int argc, char *const *argv, struct error *err)
@@ -361,14 +395,18 @@ int options_parse(struct options *out, int argc, char *const *argv, struct error
         .port = DEFAULT_PORT,
         .limits.max_queue = DEFAULT_MAX_QUEUE,
         .shutdown_timeout_s = DEFAULT_SHUTDOWN_TIMEOUT_S,
+        .bench_tokens = 512,
+        .bench_head_dim = 64,
     };
-    if (out->command != COMMAND_SERVE)
+    if (out->command == COMMAND_HELP || out->command == COMMAND_VERSION)
         return 0;
-    if (argc < 2 || strcmp(argv[1], "serve") != 0)
+    if (out->command == COMMAND_SERVE && (argc < 2 || strcmp(argv[1], "serve") != 0))
         return error_set(err, EINVAL, "usage: skimd serve MODEL [flags]; see skimd --help");
-    struct parse parse = {.options = out, .err = err};
+    struct parse parse = {.options = out, .flags = flags_of(out->command), .err = err};
     if (read_words(&parse, argv + 2) < 0 || read_environment(&parse) < 0)
         return error_status(err);
+    if (out->command != COMMAND_SERVE)
+        return 0;
     if (!out->model || !*out->model)
         return error_set(err, EINVAL,
                          "which model? Give a Hugging Face folder or hub name: skimd serve MODEL");

@@ -7,7 +7,7 @@
 
 enum { MAX_MODEL_NAMES = 16, MAX_API_KEY_BYTES = 1024 };
 
-enum command { COMMAND_SERVE, COMMAND_HELP, COMMAND_VERSION };
+enum command { COMMAND_SERVE, COMMAND_BENCH_LINEAR, COMMAND_HELP, COMMAND_VERSION };
 
 struct device_choice {
     enum { DEVICE_CHOICE_AUTO, DEVICE_CHOICE_CPU, DEVICE_CHOICE_CUDA } kind;
@@ -32,6 +32,7 @@ struct options {
     struct engine_limits limits;
     double shutdown_timeout_s;
     double stall_timeout_s; /* 0 leaves it to the kind of device. */
+    int32_t bench_tokens, bench_head_dim;
 };
 
 int options_parse(struct options *out, int argc, char *const *argv, struct error *err);

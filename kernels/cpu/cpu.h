@@ -64,3 +64,13 @@ void cpu_sample(struct device *device, const struct sample_params *params);
 size_t cpu_nsa_workspace_bytes(const struct attention_limits *limits, const struct nsa_shape *shape);
 void cpu_nsa_compress(struct device *device, const struct nsa_compress_params *params);
 void cpu_nsa_attend(struct device *device, const struct nsa_attend_params *params);
+
+void cpu_linear_attention(struct device *device, const struct linear_attention_params *params);
+void cpu_full_softmax(struct device *device, const struct full_softmax_params *params);
+void cpu_rotate_heads(struct device *device, const struct rotate_heads_params *params);
+void cpu_gate(struct device *device, const struct gate_params *params);
+void cpu_lowrank(struct device *device, const struct lowrank_params *params);
+void cpu_relu_lowrank(struct device *device, const struct lowrank_params *params);
+void cpu_layer_norm(struct device *device, const struct layer_norm_params *params);
+void cpu_rotate_latents(struct device *device, const struct rotate_latents_params *params);
+void cpu_fused_state_aligned(struct device *device, const struct state_aligned_params *params);

@@ -89,6 +89,11 @@ static size_t no_workspace(const struct attention_limits *limits UNUSED)
     return 0;
 }
 
+static size_t no_linear_workspace(const struct linear_form *form UNUSED, int32_t max_rows UNUSED)
+{
+    return 0;
+}
+
 static const struct device_ops cpu_ops = {
     .close = close_device,
     .alloc = alloc,
@@ -99,6 +104,7 @@ static const struct device_ops cpu_ops = {
     .upload = copy,
     .download = copy,
     .zero = zero,
+    .copy = copy,
     .synchronize = synchronize,
     .event_new = event_new,
     .event_free = event_free,
@@ -121,6 +127,16 @@ static const struct device_ops cpu_ops = {
     .nsa_workspace_bytes = cpu_nsa_workspace_bytes,
     .nsa_compress = cpu_nsa_compress,
     .nsa_attend = cpu_nsa_attend,
+    .linear_attention_workspace_bytes = no_linear_workspace,
+    .linear_attention = cpu_linear_attention,
+    .full_softmax = cpu_full_softmax,
+    .rotate_heads = cpu_rotate_heads,
+    .gate = cpu_gate,
+    .lowrank = cpu_lowrank,
+    .relu_lowrank = cpu_relu_lowrank,
+    .layer_norm = cpu_layer_norm,
+    .rotate_latents = cpu_rotate_latents,
+    .fused_state_aligned = cpu_fused_state_aligned,
 };
 
 int cpu_device_open_with(struct device **out, const struct cpu_loops *loops, int n_threads, struct error *err)

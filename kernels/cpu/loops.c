@@ -133,6 +133,21 @@ static void narrow(void *dst, enum dtype type, const float *src, int n, float sc
             ((uint8_t *)dst)[i] = fp8_from_float(src[i] * scale);
 }
 
+UNSANITIZED static void add_outer(float *state, float decay, const float *keys, int n_keys,
+                                  const float *values)
+{
+    /* Adding this and taking it away again stops a fading state short of the subnormals, which are slow. */
+    const float flush = 0x1p-90f;
+    for (int i = 0; i < n_keys; i++, state += STRIP) {
+        const vec key = vec_all(keys[i]);
+#pragma GCC unroll 16
+        for (int j = 0; j < STRIP; j += LANES) {
+            const vec past = vec_fma(vec_load(state + j), vec_all(decay), vec_all(flush));
+            vec_store(state + j, vec_fma(key, vec_load(values + j), past) - flush);
+        }
+    }
+}
+
 static float largest(const float *x, int n)
 {
     vec best = vec_all(-INFINITY);
@@ -158,4 +173,4 @@ static float exponentiate(float *x, int n, float shift)
     return sum;
 }
 
-const struct cpu_loops CPU_LOOPS = {VEC_NAME, multiply, widen, narrow, largest, exponentiate};
+const struct cpu_loops CPU_LOOPS = {VEC_NAME, multiply, widen, narrow, add_outer, largest, exponentiate};

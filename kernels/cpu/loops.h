@@ -26,6 +26,9 @@ struct cpu_loops {
     void (*widen)(float *dst, const void *src, enum dtype type, int n, float scale);
     void (*narrow)(void *dst, enum dtype type, const float *src, int n, float scale);
 
+    /* state = decay * state + keys * values^T, for a state of [n_keys][STRIP]. */
+    void (*add_outer)(float *state, float decay, const float *keys, int n_keys, const float *values);
+
     /* For these two, n is a multiple of STRIP. */
     float (*largest)(const float *x, int n);             /* Passes over NaN. */
     float (*exponentiate)(float *x, int n, float shift); /* x = exp(x - shift); returns the sum. */

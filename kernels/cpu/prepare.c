@@ -1,4 +1,4 @@
-/* From the QKV projection to queries and cache pages. */
+/* From the QKV projection to queries and cache pages, or to rotated heads in its place. */
 #include "kernels/cpu/pages.h"
 #include "kernels/numeric.h"
 
@@ -7,6 +7,20 @@ enum { FINE_STRIDE = PAGE_TOKENS / FINE_PER_PAGE };
 struct rotation {
     float cosines[MAX_DEPTH / 2], sines[MAX_DEPTH / 2];
 };
+
+/* NULL without RoPE. */
+static const struct rotation *make_rotation(struct rotation *out, const struct prepare_params *p,
+                                            int32_t position)
+{
+    if (!p->inv_freq)
+        return NULL;
+    for (int i = 0; i < p->cache.head_dim / 2; i++) {
+        const float angle = (float)position * p->inv_freq[i];
+        out->cosines[i] = cosf(angle) * p->rope_scale;
+        out->sines[i] = sinf(angle) * p->rope_scale;
+    }
+    return out;
+}
 
 static void load_head(const struct cpu_loops *loops, float *x, const struct prepare_params *p, int32_t row,
                       int32_t column, const float *norm, const struct rotation *rotation)
@@ -32,12 +46,8 @@ static void prepare_row(const struct cpu_loops *loops, const struct prepare_para
 {
     const int32_t position = p->batch.positions[row], head_dim = p->cache.head_dim;
     const int32_t block = position / PAGE_TOKENS, token = position % PAGE_TOKENS;
-    struct rotation angles, *rotation = p->inv_freq ? &angles : NULL;
-    for (int i = 0; rotation && i < head_dim / 2; i++) {
-        const float angle = (float)position * p->inv_freq[i];
-        rotation->cosines[i] = cosf(angle) * p->rope_scale;
-        rotation->sines[i] = sinf(angle) * p->rope_scale;
-    }
+    struct rotation angles;
+    const struct rotation *rotation = make_rotation(&angles, p, position);
 
     float x[MAX_DEPTH];
     for (int32_t h = 0; h < p->n_heads; h++) {
@@ -110,4 +120,38 @@ void cpu_prepare(struct device *device, const struct prepare_params *params)
     cpu_run(device, append_task, params, n_tasks);
     if (params->cache.pooled)
         cpu_run(device, windows_task, params, n_tasks);
+}
+
+static void rotate_task(const void *context, int64_t row)
+{
+    const struct job *job = context;
+    const struct prepare_params *p = job->params;
+    struct rotation angles;
+    const struct rotation *rotation = make_rotation(&angles, p, p->batch.positions[row]);
+    for (int32_t h = 0; h < 2 * p->n_heads; h++) {
+        const bool is_key = h >= p->n_heads;
+        const int32_t column = (is_key ? p->k_column : 0) + h % p->n_heads * p->cache.head_dim;
+        float x[MAX_DEPTH];
+        load_head(job->loops, x, p, row, column, is_key ? p->k_norm : p->q_norm, rotation);
+        activations_store(job->loops, &p->qkv, row, column, x, p->cache.head_dim);
+    }
+}
+
+void cpu_rotate_heads(struct device *device, const struct rotate_heads_params *params)
+{
+    assert(params->head_dim == 64 || params->head_dim == 128);
+    assert(params->qkv.type == DTYPE_BF16 && !params->q_norm == !params->k_norm);
+    const struct prepare_params heads = {
+        .cache.head_dim = params->head_dim,
+        .batch.positions = params->positions,
+        .qkv = params->qkv,
+        .k_column = params->k_column,
+        .n_heads = params->n_heads,
+        .q_norm = params->q_norm,
+        .k_norm = params->k_norm,
+        .norm_eps = params->norm_eps,
+        .inv_freq = params->inv_freq,
+        .rope_scale = params->rope_scale,
+    };
+    cpu_run(device, rotate_task, &heads, params->n_rows);
 }

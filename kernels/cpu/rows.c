@@ -110,3 +110,32 @@ void cpu_quantize(struct device *device, const struct quantize_params *params)
     assert(params->in.type == DTYPE_BF16 && params->out.type == DTYPE_FP8);
     cpu_run(device, quantize_task, params, CEIL_DIV(params->n_rows, ROWS_PER_TASK));
 }
+
+static void gate_task(const void *context, int64_t row)
+{
+    const struct job *job = context;
+    const struct gate_params *p = job->params;
+    float x[SCALE_GROUP], gates[SCALE_GROUP];
+    double squares = 0;
+    for (int32_t column = 0; p->weight && column < p->width; column += SCALE_GROUP) {
+        const int n = MIN(p->width - column, SCALE_GROUP);
+        activations_load(job->loops, x, &p->in, row, column, n);
+        for (int i = 0; i < n; i++)
+            squares += (double)x[i] * x[i];
+    }
+    const float scale = p->weight ? 1 / sqrt(squares / p->width + p->eps) : 1;
+    for (int32_t column = 0; column < p->width; column += SCALE_GROUP) {
+        const int n = MIN(p->width - column, SCALE_GROUP);
+        activations_load(job->loops, x, &p->in, row, column, n);
+        activations_load(job->loops, gates, &p->gates, row, column, n);
+        for (int i = 0; i < n; i++)
+            x[i] *= (p->weight ? scale * p->weight[column + i] : 1) / (1 + expf(-gates[i]));
+        activations_store(job->loops, &p->out, row, column, x, n);
+    }
+}
+
+void cpu_gate(struct device *device, const struct gate_params *params)
+{
+    assert(params->in.type == DTYPE_BF16 && params->gates.type == DTYPE_BF16);
+    cpu_run(device, gate_task, params, params->n_rows);
+}

@@ -82,6 +82,12 @@ static void cuda_zero(device *base, void *dst, size_t size_bytes)
     gpu.check(cudaMemsetAsync(dst, 0, size_bytes, gpu.stream));
 }
 
+static void cuda_copy(device *base, void *dst, const void *src, size_t size_bytes)
+{
+    cuda_device &gpu = cuda_device::of(base);
+    gpu.check(cudaMemcpyAsync(dst, src, size_bytes, cudaMemcpyDeviceToDevice, gpu.stream));
+}
+
 static int cuda_synchronize(device *base, error *err)
 {
     cuda_device &gpu = cuda_device::of(base);
@@ -173,6 +179,7 @@ static constexpr device_ops CUDA_OPS = [] {
     ops.upload = cuda_upload;
     ops.download = cuda_download;
     ops.zero = cuda_zero;
+    ops.copy = cuda_copy;
     ops.synchronize = cuda_synchronize;
     ops.event_new = cuda_event_new;
     ops.event_free = cuda_event_free;
@@ -199,6 +206,16 @@ static constexpr device_ops CUDA_OPS = [] {
     ops.nsa_workspace_bytes = cuda_nsa_workspace_bytes;
     ops.nsa_compress = cuda_nsa_compress;
     ops.nsa_attend = cuda_nsa_attend;
+    ops.linear_attention_workspace_bytes = cuda_linear_attention_workspace_bytes;
+    ops.linear_attention = cuda_linear_attention;
+    ops.full_softmax = cuda_full_softmax;
+    ops.rotate_heads = cuda_rotate_heads;
+    ops.gate = cuda_gate;
+    ops.lowrank = cuda_lowrank;
+    ops.relu_lowrank = cuda_relu_lowrank;
+    ops.layer_norm = cuda_layer_norm;
+    ops.rotate_latents = cuda_rotate_latents;
+    ops.fused_state_aligned = cuda_fused_state_aligned;
     return ops;
 }();
 

@@ -38,6 +38,22 @@ __device__ __forceinline__ float lanes_sum(float x)
     return x;
 }
 
+/* Transposes the 4 x 4 words of each four lanes, as kv_column() does. The whole warp calls it. */
+__device__ __forceinline__ uint4 transpose_quad(uint4 v)
+{
+    const auto trade = [](uint32_t &low, uint32_t &high, int step) {
+        const bool upper = lane_index() & step;
+        const uint32_t received = __shfl_xor_sync(ALL_LANES, upper ? low : high, step);
+        low = upper ? received : low;
+        high = upper ? high : received;
+    };
+    trade(v.x, v.y, 1);
+    trade(v.z, v.w, 1);
+    trade(v.x, v.z, 2);
+    trade(v.y, v.w, 2);
+    return v;
+}
+
 __device__ __forceinline__ float2 unpack_bf16(uint32_t pair)
 {
     return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));

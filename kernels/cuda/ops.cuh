@@ -47,6 +47,17 @@ void cuda_max_pooling_1d_varlen(device *base, const max_pooling_params *params);
 void cuda_attend(device *base, const attend_params *params);
 void cuda_sample(device *base, const sample_params *params);
 
+size_t cuda_linear_attention_workspace_bytes(const linear_form *form, int32_t max_rows);
+void cuda_linear_attention(device *base, const linear_attention_params *params);
+void cuda_full_softmax(device *base, const full_softmax_params *params);
+void cuda_rotate_heads(device *base, const rotate_heads_params *params);
+void cuda_gate(device *base, const gate_params *params);
+void cuda_lowrank(device *base, const lowrank_params *params);
+void cuda_relu_lowrank(device *base, const lowrank_params *params);
+void cuda_layer_norm(device *base, const layer_norm_params *params);
+void cuda_rotate_latents(device *base, const rotate_latents_params *params);
+void cuda_fused_state_aligned(device *base, const state_aligned_params *params);
+
 size_t cuda_score_blocks_workspace_bytes(const attention_limits *limits);
 size_t cuda_attend_workspace_bytes(const attention_limits *limits);
 

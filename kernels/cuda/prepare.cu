@@ -8,13 +8,14 @@
 #include "kernels/cuda/layout.cuh"
 #include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/rotation.cuh"
 
 namespace
 {
 
 constexpr int FINE_STRIDE = PAGE_TOKENS / FINE_PER_PAGE;
 constexpr int FINE_TOKENS = 2 * FINE_STRIDE, COARSE_TOKENS = 2 * PAGE_TOKENS;
-constexpr int MAX_HEAD_DIM = 128, MAX_THREADS = ROUND_UP((MAX_GQA_GROUP + 2) * MAX_HEAD_DIM / 16, 32);
+constexpr int MAX_THREADS = ROUND_UP((MAX_GQA_GROUP + 2) * MAX_HEAD_DIM / 16, 32);
 
 /* Where a row goes in the cache. */
 struct place {
@@ -33,66 +34,6 @@ struct place {
 __device__ __forceinline__ bool ends_a_window(int position)
 {
     return (position + 1) % FINE_STRIDE == 0 && position + 1 >= FINE_TOKENS;
-}
-
-struct alignas(16) rotation {
-    float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
-};
-
-/* The whole block calls it. Angles reach 1e6, so whole turns are taken off in fp64. */
-template <int HeadDim>
-__device__ __forceinline__ void make_rotation(rotation &table, const prepare_params &p, int position)
-{
-    for (int i = int(threadIdx.x); i < HeadDim / 2; i += int(blockDim.x)) {
-        const double turns = double(float(position) * p.inv_freq[i]) * (0.5 / M_PI);
-        float sine, cosine;
-        sincospif(2 * float(turns - rint(turns)), &sine, &cosine);
-        table.cosines[i] = cosine * p.rope_scale;
-        table.sines[i] = sine * p.rope_scale;
-    }
-    __syncthreads();
-}
-
-template <int HeadDim>
-__device__ __forceinline__ void normalise(float (&x)[2][8], const float (&weights)[2][8], float eps)
-{
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 16; i++)
-        squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
-    const float scale = rsqrtf(lanes_sum<HeadDim / 16>(squares) / HeadDim + eps);
-#pragma unroll
-    for (int i = 0; i < 16; i++)
-        x[i / 8][i % 8] *= scale * weights[i / 8][i % 8];
-}
-
-__device__ __forceinline__ void rotate(float (&x)[2][8], const rotation &table, int element)
-{
-    float cosines[8], sines[8];
-    load_floats(cosines, table.cosines + element);
-    load_floats(sines, table.sines + element);
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-        const float first = x[0][i], second = x[1][i];
-        x[0][i] = fmaf(first, cosines[i], -second * sines[i]);
-        x[1][i] = fmaf(second, cosines[i], first * sines[i]);
-    }
-}
-
-/* Applies kv_column() to the 32 elements of four lanes. The whole warp calls it. */
-__device__ __forceinline__ uint4 to_page_order(uint4 v)
-{
-    const auto trade = [](uint32_t &low, uint32_t &high, int step) {
-        const bool upper = lane_index() & step;
-        const uint32_t received = __shfl_xor_sync(ALL_LANES, upper ? low : high, step);
-        low = upper ? received : low;
-        high = upper ? high : received;
-    };
-    trade(v.x, v.y, 1);
-    trade(v.z, v.w, 1);
-    trade(v.x, v.z, 2);
-    trade(v.y, v.w, 2);
-    return v;
 }
 
 template <int HeadDim>
@@ -176,7 +117,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
         load_floats(weights[h], (is_query ? p.q_norm : p.k_norm) + h * HALF + element);
     rotation &table = shared_memory<rotation>();
     if (p.inv_freq)
-        make_rotation<HeadDim>(table, p, at.position);
+        make_rotation<HeadDim>(table, p.inv_freq, p.rope_scale, at.position);
     if constexpr (Decode)
         load_head();
 
@@ -190,7 +131,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
     uint16_t *q = static_cast<uint16_t *>(p.q) + int64_t(row) * p.n_heads * HeadDim;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        const uint4 vector = is_value ? halves[h] : pack_bf16(x[h]), paged = to_page_order(vector);
+        const uint4 vector = is_value ? halves[h] : pack_bf16(x[h]), paged = transpose_quad(vector);
         const int offset = kv_offset(at.token, kv_column(h * HALF + element));
         if (is_query)
             *reinterpret_cast<uint4 *>(q + column + h * HALF) = vector;

@@ -22,6 +22,7 @@ struct engine_limits {
     int64_t kv_cache_tokens;        /* The page pool's size. Default on a GPU: what the next field leaves. */
     double gpu_memory_utilization;  /* The share of the GPU's memory that may be in use. */
     bool no_prefix_caching;
+    int32_t n_snapshots; /* Of recurrent state, for the prefix cache. 0 in the end if either is absent. */
 };
 
 struct engine_options {

@@ -8,6 +8,13 @@
 #include "server/engine/engine.h"
 #include "server/engine/prefix_cache.h"
 
+enum { NO_SNAPSHOT = -1, MAX_HELD_SNAPSHOTS = 16 };
+
+struct held_snapshot {
+    int32_t snapshot;
+    int32_t n_pages; /* Of the prompt, before it. */
+};
+
 struct request {
     /* Fixed at the start. */
     void *user;
@@ -40,6 +47,11 @@ struct request {
     int32_t n_planned;      /* Positions that are cached or have a row in some step. */
     int32_t n_in_flight;    /* Steps that hold it and have not been completed. */
     bool is_prefilled;      /* The step with the end of its prompt has been completed. */
+
+    /* With recurrent state, until then: the snapshot that it starts from, if any, and those that it takes. */
+    struct held_snapshot snapshots[MAX_HELD_SNAPSHOTS];
+    int32_t n_snapshots;
+    int32_t n_branch_pages; /* Of its prompt, that were in the cache when it started. */
 
     /* Where the scheduler keeps it. */
     enum { REQUEST_WAITING, REQUEST_RUNNING, REQUEST_RETIRED } state;

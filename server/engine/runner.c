@@ -80,7 +80,7 @@ static struct model_limits model_limits_for(const struct engine_limits *limits)
         .max_decode_rows = limits->max_num_seqs,
         .max_logit_rows = MAX(limits->max_num_seqs, SCORED_SLICE_ROWS),
         .max_len = limits->max_model_len,
-        .n_slots = limits->max_num_seqs + 1,
+        .n_slots = limits->max_num_seqs + 1 + limits->n_snapshots,
     };
 }
 
@@ -320,6 +320,18 @@ static void reset_token_counts(struct runner *runner, struct flight *flight)
     }
 }
 
+/* Snapshots have the model's slots after that of the padding rows. */
+static void copy_states(struct runner *runner, const struct step *step, bool saves)
+{
+    int32_t first_slot = runner->limits.max_num_seqs + 1;
+    for (const struct chunk *chunk = step->chunks; chunk < step->chunks + step->n_chunks; chunk++) {
+        if (saves && chunk->saved != NO_SNAPSHOT)
+            model_copy_state(runner->model, first_slot + chunk->saved, chunk->request->slot);
+        else if (!saves && chunk->restored != NO_SNAPSHOT)
+            model_copy_state(runner->model, chunk->request->slot, first_slot + chunk->restored);
+    }
+}
+
 static struct flight *next_flight(struct runner *runner)
 {
     return &runner->flights[(runner->oldest + runner->n_in_flight) % runner->n_flights];
@@ -348,7 +360,9 @@ void runner_launch(struct runner *runner)
         device->ops->graph_launch(device, graph->decode);
     else
         run_pass(runner, &packed.decode);
+    copy_states(runner, step, false);
     run_pass(runner, &packed.prefill);
+    copy_states(runner, step, true);
     if (packed.n_results > 0)
         device->ops->download(device, flight->results, runner->results,
                               (size_t)packed.n_results * sizeof(struct sample_result));

@@ -4,11 +4,13 @@
 #include <stdlib.h>
 
 #include "server/engine/page_pool.h"
+#include "server/engine/snapshots.h"
 
 struct scheduler {
     struct engine_limits limits;
     struct page_pool *pool;
     struct prefix_cache *cache;
+    struct snapshots *snapshots; /* NULL unless cached pages need a recurrent state to go with them. */
     struct request_list waiting; /* Preempted requests first, then in order of arrival. */
     struct request_list running; /* In order of admission. Finished ones stay while a step holds them. */
     struct request_list news;
@@ -38,7 +40,8 @@ struct scheduler *scheduler_new(const struct engine_limits *limits)
         scheduler->slots[slot] = slot;
     scheduler->pool = page_pool_new(n_pages);
     scheduler->cache = prefix_cache_new(n_pages);
-    if (!scheduler->pool || !scheduler->cache) {
+    scheduler->snapshots = limits->n_snapshots > 0 ? snapshots_new(limits->n_snapshots) : NULL;
+    if (!scheduler->pool || !scheduler->cache || (limits->n_snapshots > 0 && !scheduler->snapshots)) {
         scheduler_free(scheduler);
         return NULL;
     }
@@ -52,6 +55,7 @@ void scheduler_free(struct scheduler *scheduler)
     assert(TAILQ_EMPTY(&scheduler->waiting) && TAILQ_EMPTY(&scheduler->running));
     page_pool_free(scheduler->pool);
     prefix_cache_free(scheduler->cache);
+    snapshots_free(scheduler->snapshots);
     free(scheduler);
 }
 
@@ -93,6 +97,7 @@ static void leave_running(struct scheduler *scheduler, struct request *request)
         int32_t page = request->pages[--request->n_pages];
         page_pool_unref(scheduler->pool, page, prefix_cache_holds(scheduler->cache, page));
     }
+    snapshots_release(scheduler->snapshots, request, false);
     scheduler->slots[--scheduler->stats.n_running] = request->slot;
     TAILQ_REMOVE(&scheduler->running, request, link);
 }
@@ -275,13 +280,17 @@ static void admit(struct scheduler *scheduler, int64_t now_ns)
     for (struct request *request = TAILQ_FIRST(&scheduler->waiting), *next;
          request && scheduler->stats.n_running < scheduler->limits.max_num_seqs; request = next) {
         next = TAILQ_NEXT(request, link);
-        int32_t n_hits =
+        int32_t n_cached =
             prefix_cache_match(scheduler->cache, request->keys, n_reusable_pages(request), request->pages);
+        int32_t n_hits =
+            scheduler->snapshots ? snapshots_match(scheduler->snapshots, request, n_cached) : n_cached;
         if (gains_by_waiting(scheduler, request, n_hits))
             continue;
         if (!has_room(scheduler, request, n_hits))
             break;
         start(scheduler, request, n_hits, now_ns);
+        if (scheduler->snapshots)
+            snapshots_start(scheduler->snapshots, request, n_hits, n_cached);
     }
 }
 
@@ -289,6 +298,7 @@ static void admit(struct scheduler *scheduler, int64_t now_ns)
 
 struct budget {
     int32_t n_tokens, n_marked_prompts;
+    const struct snapshots *snapshots;
 };
 
 static int32_t n_prompt_left(const struct chunk *chunk)
@@ -296,11 +306,16 @@ static int32_t n_prompt_left(const struct chunk *chunk)
     return chunk->request->n_prompt - chunk_end(chunk);
 }
 
-/* Lengthens the chunks in turn, each to the end of its prompt or to the last page boundary in reach. */
+/* Lengthens the chunks in turn, each to the end of its prompt, to its next snapshot or to the last page
+ * boundary in reach. */
 static void spend(struct budget *budget, struct chunk *chunks, int32_t n_chunks)
 {
     for (struct chunk *chunk = chunks; chunk < chunks + n_chunks; chunk++) {
         int32_t n_rows = n_prompt_left(chunk);
+        if (budget->snapshots) {
+            int32_t stop = snapshots_next_stop(budget->snapshots, chunk->request, chunk->position);
+            n_rows = MIN(n_rows, stop - chunk_end(chunk));
+        }
         if (n_rows > budget->n_tokens)
             n_rows = budget->n_tokens / PAGE_TOKENS * PAGE_TOKENS;
         bool starts = n_rows > 0 && chunk->n_rows == 0 && chunk->request->n_mapped_pages == 0;
@@ -328,7 +343,7 @@ static int32_t share_budget(struct scheduler *scheduler, struct chunk *chunks, i
     scheduler->rounds_up = !scheduler->rounds_up;
     int32_t half = (n_tokens / PAGE_TOKENS + scheduler->rounds_up) / 2 * PAGE_TOKENS;
 
-    struct budget budget = {.n_tokens = half, .n_marked_prompts = MAX_MARKED_PROMPTS};
+    struct budget budget = {half, MAX_MARKED_PROMPTS, scheduler->snapshots};
     spend(&budget, chunks, n_chunks);
     qsort(chunks, (size_t)n_chunks, sizeof(*chunks), compare_prompt_left);
     budget.n_tokens += n_tokens - half;
@@ -351,8 +366,17 @@ static int32_t gather(const struct scheduler *scheduler, struct chunk *chunks,
             chunks[n_chunks++] = (struct chunk){.request = request,
                                                 .position = request->n_planned,
                                                 .n_rows = n_rows,
-                                                .first_new_page = request->n_mapped_pages};
+                                                .first_new_page = request->n_mapped_pages,
+                                                .restored = NO_SNAPSHOT,
+                                                .saved = NO_SNAPSHOT};
     return n_chunks;
+}
+
+static void plan_snapshots(struct scheduler *scheduler, struct chunk *chunk)
+{
+    if (chunk->first_new_page == 0 && chunk->position > 0)
+        chunk->restored = chunk->request->snapshots[0].snapshot;
+    chunk->saved = snapshots_take(scheduler->snapshots, chunk->request, chunk_end(chunk));
 }
 
 bool scheduler_plan(struct scheduler *scheduler, struct step *step, int64_t now_ns)
@@ -367,6 +391,8 @@ bool scheduler_plan(struct scheduler *scheduler, struct step *step, int64_t now_
     step->n_chunks = step->n_decode + share_budget(scheduler, prefill, n_prompts);
     if (step->n_chunks == 0)
         return false;
+    for (int32_t i = step->n_decode; scheduler->snapshots && i < step->n_chunks; i++)
+        plan_snapshots(scheduler, &step->chunks[i]);
 
     for (const struct chunk *chunk = step->chunks; chunk < step->chunks + step->n_chunks; chunk++) {
         struct request *request = chunk->request;
@@ -406,6 +432,8 @@ static void take_results(struct scheduler *scheduler, const struct chunk *chunk,
     if (is_faulty(chunk)) {
         for (int32_t i = 0; i < request->n_keys; i++) /* Any of its pages may be the cause. */
             prefix_cache_remove(scheduler->cache, request->pages[i]);
+        if (scheduler->snapshots)
+            snapshots_forget(scheduler->snapshots, request);
         finish(scheduler, request, FINISH_ERROR, "the model produced logits that are not finite");
         add_news(scheduler, request, now_ns);
         return;
@@ -417,6 +445,7 @@ static void take_results(struct scheduler *scheduler, const struct chunk *chunk,
         request->is_prefilled = true;
         for (int32_t i = 0; i < request->n_keys; i++)
             prefix_cache_insert(scheduler->cache, &request->keys[i], request->pages[i]);
+        snapshots_release(scheduler->snapshots, request, true);
     }
     if (chunk_end(chunk) < request->n_tokens) /* The next token is known: part of the prompt, or a replay. */
         return;
@@ -495,5 +524,7 @@ bool scheduler_is_sound(const struct scheduler *scheduler)
     for (int32_t slot = 0; is_sound && slot < n_slots; slot++)
         is_sound = uses[n_pages + slot] == 1;
     free(uses);
+    if (scheduler->snapshots && !snapshots_are_sound(scheduler->snapshots, &scheduler->running))
+        return false;
     return is_sound && page_pool_is_sound(scheduler->pool) && prefix_cache_is_sound(scheduler->cache);
 }

@@ -12,10 +12,15 @@ enum {
     MAX_NUM_SEQS = 1 << 14,
     MAX_BATCHED_TOKENS = 1 << 20,
     MAX_PAGES = 1 << 20,
+    MAX_SNAPSHOTS = 1024,
 };
 
 #define GIB 1073741824.0
 #define CPU_POOL_BYTES (2 * GIB)
+
+/* Of the memory that the weights leave. */
+#define STATE_SHARE 0.3
+#define SNAPSHOT_SHARE 0.1
 
 static int check_range(const char *flag, int64_t value, int64_t max, struct error *err)
 {
@@ -50,6 +55,33 @@ static void fill_defaults(struct engine_limits *limits, bool is_gpu, int32_t mod
     limits->max_num_batched_tokens = MAX(limits->max_num_batched_tokens / PAGE_TOKENS, 1) * PAGE_TOKENS;
 }
 
+/* Recurrent state is set aside for every request that may run, so by default no more run than fit its share.
+ */
+static void size_states(struct engine_limits *limits, bool has_default_seqs, struct device *device,
+                        double state_bytes)
+{
+    if (state_bytes == 0) {
+        limits->n_snapshots = 0;
+        return;
+    }
+    size_t free_bytes, total_bytes;
+    device->ops->memory_info(device, &free_bytes, &total_bytes);
+    double unusable_bytes = device->kind == DEVICE_CPU
+                                ? (double)free_bytes / 2
+                                : (double)total_bytes * (1 - limits->gpu_memory_utilization);
+    double n_fitting = MAX((double)free_bytes - unusable_bytes, 0) / state_bytes;
+    if (has_default_seqs)
+        limits->max_num_seqs = (int32_t)MIN(limits->max_num_seqs, MAX(STATE_SHARE * n_fitting, 1));
+    if (limits->n_snapshots == 0)
+        limits->n_snapshots = (int32_t)MIN(SNAPSHOT_SHARE * n_fitting, MAX_SNAPSHOTS);
+    if (limits->no_prefix_caching || limits->n_snapshots == 0) {
+        limits->no_prefix_caching = true;
+        limits->n_snapshots = 0;
+    }
+    log_info("recurrent state: %d requests and %d snapshots in %.2f GiB", limits->max_num_seqs,
+             limits->n_snapshots, (limits->max_num_seqs + 1 + limits->n_snapshots) * state_bytes / GIB);
+}
+
 /* The pool's size in tokens. It grows as max_model_len falls, because the workspaces shrink. */
 static int64_t pool_tokens(const struct engine_limits *limits, struct device *device,
                            const struct model *model)
@@ -62,7 +94,8 @@ static int64_t pool_tokens(const struct engine_limits *limits, struct device *de
     double pool_bytes = device->kind == DEVICE_CPU
                             ? MIN(spare_bytes / 2, CPU_POOL_BYTES)
                             : spare_bytes - (double)total_bytes * (1 - limits->gpu_memory_utilization);
-    double n_pages = MAX(pool_bytes, 0) / (double)model_page_size_bytes(model);
+    /* A model may keep nothing in pages. The prefix cache still counts in them. */
+    double n_pages = MAX(pool_bytes, 0) / (double)MAX(model_page_size_bytes(model), 1);
     return (int64_t)MIN(n_pages, MAX_PAGES) * PAGE_TOKENS;
 }
 
@@ -73,7 +106,9 @@ int sizing_resolve(struct engine_limits *limits, struct device *device, const st
         return error_status(err);
     bool is_gpu = device->kind != DEVICE_CPU;
     int32_t model_len = model_info(model)->max_len;
+    bool has_default_seqs = limits->max_num_seqs == 0;
     fill_defaults(limits, is_gpu, model_len);
+    size_states(limits, has_default_seqs, device, (double)model_state_size_bytes(model));
 
     int32_t wanted_len = limits->max_model_len;
     const char *flag = is_gpu && !limits->kv_cache_tokens ? "--gpu-memory-utilization" : "--kv-cache-tokens";
@@ -95,7 +130,8 @@ int sizing_resolve(struct engine_limits *limits, struct device *device, const st
         log_warning("the context of %d tokens is longer than the %d that the model declares",
                     limits->max_model_len, model_len);
     int64_t n_pages = n_tokens / PAGE_TOKENS;
-    log_info("KV cache: %lld tokens in %.2f GiB", (long long)n_tokens,
-             (double)n_pages * (double)model_page_size_bytes(model) / GIB);
+    if (model_page_size_bytes(model) > 0)
+        log_info("KV cache: %lld tokens in %.2f GiB", (long long)n_tokens,
+                 (double)n_pages * (double)model_page_size_bytes(model) / GIB);
     return 0;
 }

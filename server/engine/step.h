@@ -14,6 +14,8 @@ struct chunk {
     int32_t position, n_rows;
     /* pages[first_new_page .. n_pages) go into the page table first. 0: the request is new to its slot. */
     int32_t first_new_page;
+    /* Snapshots, or NO_SNAPSHOT: the slot's state comes from one before the rows, and goes to one after. */
+    int32_t restored, saved;
 
     /* From the runner, to be read once the step has run. */
     const struct sample_result *scores; /* [chunk_n_scored()]: of the tokens from position + 1 on. */

@@ -7,13 +7,6 @@
 #include "server/model/files.h"
 #include "server/model/nsa_config.h"
 
-/* Far above any real model, and low enough that no size overflows. */
-enum {
-    MAX_LAYERS = 1024,
-    MAX_HEADS = 256,
-    MAX_INTERMEDIATE_SIZE = 1 << 17,
-};
-
 static bool is(const char *string, const char *other)
 {
     return string && strcmp(string, other) == 0;
@@ -21,7 +14,7 @@ static bool is(const char *string, const char *other)
 
 /* Families */
 
-enum family { LLAMA, MISTRAL, QWEN2, QWEN3, MINICPM, LLAMA_NSA, FLA_NSA, N_FAMILIES };
+enum family { LLAMA, MISTRAL, QWEN2, QWEN3, MINICPM, LLAMA_NSA, FLA_NSA, SALA, BDH, N_FAMILIES };
 
 static const struct {
     const char *name, *architecture, *model_type;
@@ -34,6 +27,8 @@ static const struct {
     [MINICPM] = {"MiniCPM", "MiniCPMForCausalLM", "minicpm", 2048},
     [LLAMA_NSA] = {"Llama", "LlamaNSAForCausalLM", "llama-nsa", 2048},
     [FLA_NSA] = {"NSA", "NSAForCausalLM", "nsa", 2048},
+    [SALA] = {"MiniCPM-SALA", "MiniCPMSALAForCausalLM", "minicpm_sala", 524288},
+    [BDH] = {"BDH", "BDH", "bdh", 0},
 };
 
 static enum family read_family(const struct fields *config)
@@ -46,7 +41,8 @@ static enum family read_family(const struct fields *config)
     if (name)
         fields_fail(config,
                     "%s is not supported; these are: LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, "
-                    "Qwen3ForCausalLM, MiniCPMForCausalLM, LlamaNSAForCausalLM, NSAForCausalLM",
+                    "Qwen3ForCausalLM, MiniCPMForCausalLM, MiniCPMSALAForCausalLM, LlamaNSAForCausalLM, "
+                    "NSAForCausalLM, BDH",
                     name);
     else
         fields_fail(config, "architectures and model_type are both missing");
@@ -100,10 +96,11 @@ static void read_layers(struct model_config *out, const struct fields *config, e
     out->o_bias = family != QWEN2 && field_bool(config, "attention_bias", false);
     out->qkv_bias = family == QWEN2 || out->o_bias;
     out->qk_norm = family == QWEN3;
-    out->tied_head = field_bool(config, "tie_word_embeddings", family == MINICPM);
+    bool is_minicpm = family == MINICPM || family == SALA;
+    out->tied_head = field_bool(config, "tie_word_embeddings", is_minicpm);
 
     out->embed_scale = out->residual_scale = out->logit_scale = 1;
-    if (family == MINICPM) {
+    if (is_minicpm) {
         out->embed_scale = field_number(config, "scale_emb", 1e-6, 1e6, FIELD_REQUIRED);
         out->residual_scale =
             field_number(config, "scale_depth", 1e-6, 1e6, FIELD_REQUIRED) / sqrt(out->n_layers);
@@ -139,11 +136,6 @@ static void refuse_other_layers(const struct fields *config)
     for (size_t i = 0; i < ARRAY_LEN(expert_keys); i++)
         if (field_int(config, expert_keys[i], 0, INT32_MAX, 0) > 0)
             fields_fail(config, "%s is set, but mixtures of experts are not supported", expert_keys[i]);
-
-    static const char *const attention_keys[] = {"mixer_types"};
-    for (size_t i = 0; i < ARRAY_LEN(attention_keys); i++)
-        if (field_value(config, attention_keys[i]))
-            fields_fail(config, "%s is not supported", attention_keys[i]);
 }
 
 /* A window that no layer uses, or that spans the whole context, changes nothing. */
@@ -311,6 +303,56 @@ static void choose_backend(struct model_config *out, const struct fields *config
         log_warning("attention is dense, so the sparse flags do nothing; add --attention-backend infllm-v2");
 }
 
+static void read_mixers(struct model_config *out, const struct fields *config)
+{
+    const json_t *mixers = field_array(config, "mixer_types");
+    if (json_array_size(mixers) != (size_t)out->n_layers)
+        fields_fail(config, "mixer_types must list all %d layers", out->n_layers);
+    for (int32_t i = 0; i < out->n_layers; i++) {
+        const char *mixer = json_string_value(json_array_get(mixers, i));
+        out->hybrid.is_linear[i] =
+            is(mixer, "lightning-attn") || is(mixer, "lightning_attn") || is(mixer, "lightning");
+        if (!out->hybrid.is_linear[i] && !is(mixer, "minicpm4"))
+            fields_fail(config, "mixer_types has \"%s\", but only minicpm4 and lightning-attn are supported",
+                        mixer ? mixer : "");
+    }
+}
+
+/* The fallbacks are those of the released model. */
+static void read_hybrid(struct model_config *out, const struct fields *config)
+{
+    struct hybrid_config *hybrid = &out->hybrid;
+    int32_t n_heads = out->attention.n_heads, head_dim = out->attention.head_dim;
+    read_mixers(out, config);
+    field_expect(config, "lightning_nh", n_heads);
+    field_expect(config, "lightning_nkv", n_heads);
+    field_expect(config, "lightning_head_dim", head_dim);
+    if (n_heads & (n_heads - 1))
+        fields_fail(config, "num_attention_heads is %d, but lightning layers need a power of two", n_heads);
+    if (out->qkv_bias)
+        fields_fail(config, "attention_bias is not supported with lightning layers");
+    const char *scale = field_string(config, "lightning_scale", "1/sqrt(d)");
+    if (strcmp(scale, "1/sqrt(d)") != 0 && strcmp(scale, "1/d") != 0)
+        fields_fail(config, "lightning_scale is \"%s\", but must be 1/sqrt(d) or 1/d", scale);
+
+    hybrid->linear = (struct attention_config){
+        .backend = BACKEND_LINEAR,
+        .n_heads = n_heads,
+        .n_kv_heads = n_heads,
+        .head_dim = head_dim,
+        .linear_scale = 1 / (strcmp(scale, "1/d") == 0 ? head_dim : sqrt(head_dim)),
+    };
+    hybrid->linear_rope = field_bool(config, "lightning_use_rope", true);
+    hybrid->linear_qk_norm = field_bool(config, "qk_norm", true);
+    hybrid->linear_output_norm = field_bool(config, "use_output_norm", true);
+    if (!field_bool(config, "use_output_gate", true))
+        fields_fail(config, "lightning layers without use_output_gate are not supported");
+    hybrid->softmax_without_rope = !field_bool(config, "attn_use_rope", false);
+    hybrid->softmax_gate = field_bool(config, "attn_use_output_gate", true);
+    if (hybrid->softmax_without_rope)
+        out->attention.select_before_rope = false;
+}
+
 /* Generation */
 
 static void add_eos_token(struct model_info *info, const struct fields *config, const json_t *id)
@@ -342,6 +384,27 @@ static void read_eos_tokens(struct model_info *info, const struct fields *config
 
 /* The two files */
 
+static void read_decoder(struct model_config *out, const struct fields *config, enum family family,
+                         const struct model_options *options)
+{
+    out->format = read_format(config, family);
+    if (out->format == FORMAT_FLA)
+        nsa_config_respell(config);
+    refuse_other_layers(config);
+    out->fp8_checkpoint = read_quantization(config);
+    read_layers(out, config, family);
+    read_positions(out, config, family);
+    refuse_sliding_window(out, config, family);
+    if (out->format == FORMAT_LLAMA)
+        choose_backend(out, config, family, options);
+    else
+        nsa_config_read(out, config, options);
+    if (family == SALA)
+        read_hybrid(out, config);
+    else if (field_value(config, "mixer_types"))
+        fields_fail(config, "mixer_types is not supported in a %s model", out->family);
+}
+
 static int read_config(struct model_config *out, const char *folder, const struct model_options *options,
                        struct error *err)
 {
@@ -352,18 +415,10 @@ static int read_config(struct model_config *out, const char *folder, const struc
     err->code = 0;
     enum family family = read_family(&config);
     out->family = families[family].name;
-    out->format = read_format(&config, family);
-    if (out->format == FORMAT_FLA)
-        nsa_config_respell(&config);
-    refuse_other_layers(&config);
-    out->fp8_checkpoint = read_quantization(&config);
-    read_layers(out, &config, family);
-    read_positions(out, &config, family);
-    refuse_sliding_window(out, &config, family);
-    if (out->format == FORMAT_LLAMA)
-        choose_backend(out, &config, family, options);
+    if (family == BDH)
+        bdh_read_config(out, &config, options);
     else
-        nsa_config_read(out, &config, options);
+        read_decoder(out, &config, family, options);
     read_eos_tokens(&out->info, &config);
     json_decref(config.object);
     return err->code ? error_wrap(err, "%s/config.json", folder) : 0;

@@ -115,7 +115,7 @@ int model_file_load_json(json_t **out, const char *folder, const char *name, str
     int rc = model_file_open(&file, folder, name, err);
     if (rc < 0)
         return rc;
-    rc = model_file_parse(out, &file, 0, file.size_bytes, 0, err);
+    rc = model_file_parse(out, &file, 0, file.size_bytes, JSON_ALLOW_NUL, err);
     model_file_close(&file);
     return rc;
 }

@@ -1,4 +1,5 @@
-/* The forward pass of a pre-norm decoder with SwiGLU, which every supported family is, and its memory. */
+/* The forward pass of a pre-norm decoder with SwiGLU, which every family but BDH is, and the memory of all.
+ */
 #include <assert.h>
 #include <errno.h>
 
@@ -10,11 +11,6 @@
 static const struct backend *backend_of(const struct attention_layer *layer)
 {
     return backends[layer->config.backend];
-}
-
-static struct batch_limits batch_limits(const struct model_limits *limits)
-{
-    return (struct batch_limits){limits->max_prefill_rows, limits->max_decode_rows, limits->max_len};
 }
 
 static struct activations take_rows(struct arena *arena, int32_t n_rows, int32_t width, enum dtype type)
@@ -39,45 +35,91 @@ static size_t workspace_bytes(const struct model *model, const struct batch_limi
     size_t max_bytes = 0;
     for (int32_t i = 0; i < model->config.n_layers; i++) {
         const struct attention_layer *layer = &model->attention[i];
+        if (!backend_of(layer)->workspace_bytes)
+            continue;
         size_t size_bytes = backend_of(layer)->workspace_bytes(model->device, &layer->config, &limits);
         max_bytes = MAX(max_bytes, size_bytes);
     }
     return max_bytes;
 }
 
+static void take_decoder_buffers(struct pass_buffers *out, struct arena *arena, const struct model *model,
+                                 int32_t n_rows, int32_t n_logit_rows)
+{
+    const struct model_config *config = &model->config;
+    const struct layer_weights *layers = model->weights.layers;
+    int32_t qkv_width = 0, gate_width = 0;
+    for (const struct layer_weights *layer = layers; layer < layers + config->n_layers; layer++) {
+        qkv_width = MAX(qkv_width, layer->qkv.w.n);
+        gate_width = layer->gates_output ? layer->o.w.k : gate_width;
+    }
+    out->normed = take_inputs(arena, MAX(n_rows, n_logit_rows), config->hidden_size);
+    out->qkv = take_rows(arena, n_rows, qkv_width, DTYPE_BF16);
+    out->ungated = take_rows(arena, n_rows, gate_width, DTYPE_BF16);
+    out->attended = take_inputs(arena, n_rows, layers->o.w.k);
+    out->gated = take_inputs(arena, n_rows, config->intermediate_size);
+    out->delta = take_rows(arena, n_rows, config->hidden_size, DTYPE_BF16);
+}
+
 static struct pass_buffers take_buffers(struct arena *arena, const struct model *model,
                                         const struct model_limits *limits)
 {
     const struct model_config *config = &model->config;
-    const struct layer_weights *layer = &model->weights.layers[0];
     int32_t n_rows = MAX(limits->max_prefill_rows, limits->max_decode_rows);
-    struct pass_buffers buffers;
+    struct pass_buffers buffers = {0};
     buffers.residual = arena_take(arena, (size_t)n_rows * config->hidden_size * sizeof(float));
-    buffers.normed = take_inputs(arena, MAX(n_rows, limits->max_logit_rows), config->hidden_size);
-    buffers.qkv = take_rows(arena, n_rows, layer->qkv.w.n, DTYPE_BF16);
-    buffers.attended = take_inputs(arena, n_rows, layer->o.w.k);
-    buffers.gated = take_inputs(arena, n_rows, config->intermediate_size);
-    buffers.delta = take_rows(arena, n_rows, config->hidden_size, DTYPE_BF16);
+    if (config->is_bdh)
+        buffers.bdh = bdh_take_buffers(arena, config, n_rows);
+    else
+        take_decoder_buffers(&buffers, arena, model, n_rows, limits->max_logit_rows);
     buffers.logits = take_rows(arena, limits->max_logit_rows, config->info.vocab_size, DTYPE_F32);
     buffers.workspace = arena_take(arena, workspace_bytes(model, batch_limits(limits)));
     return buffers;
 }
 
+static size_t page_size_bytes(const struct attention_layer *layer)
+{
+    return backend_of(layer)->page_size_bytes ? backend_of(layer)->page_size_bytes(&layer->config) : 0;
+}
+
+static size_t state_size_bytes(const struct attention_layer *layer)
+{
+    return backend_of(layer)->state_size_bytes ? backend_of(layer)->state_size_bytes(&layer->config) : 0;
+}
+
 static void take_cache(struct arena *arena, struct attention_layer *layer, int32_t n_slots, int32_t n_pages)
 {
-    const struct backend *backend = backend_of(layer);
     layer->n_pages = n_pages;
-    layer->pages = arena_take(arena, n_pages * backend->page_size_bytes(&layer->config));
-    if (backend->state_size_bytes)
-        layer->state = arena_take(arena, n_slots * backend->state_size_bytes(&layer->config));
+    layer->pages = arena_take(arena, n_pages * page_size_bytes(layer));
+    layer->state = arena_take(arena, n_slots * state_size_bytes(layer));
 }
 
 size_t model_page_size_bytes(const struct model *model)
 {
     size_t size_bytes = 0;
     for (int32_t i = 0; i < model->config.n_layers; i++)
-        size_bytes += backend_of(&model->attention[i])->page_size_bytes(&model->attention[i].config);
+        size_bytes += page_size_bytes(&model->attention[i]);
     return size_bytes;
+}
+
+size_t model_state_size_bytes(const struct model *model)
+{
+    size_t size_bytes = 0;
+    for (int32_t i = 0; i < model->config.n_layers; i++)
+        size_bytes += state_size_bytes(&model->attention[i]);
+    return size_bytes;
+}
+
+void model_copy_state(struct model *model, int32_t to_slot, int32_t from_slot)
+{
+    assert(MAX(to_slot, from_slot) < model->limits.n_slots);
+    for (int32_t i = 0; i < model->config.n_layers; i++) {
+        char *state = model->attention[i].state;
+        size_t size_bytes = state_size_bytes(&model->attention[i]);
+        if (size_bytes > 0)
+            model->device->ops->copy(model->device, state + to_slot * size_bytes,
+                                     state + from_slot * size_bytes, size_bytes);
+    }
 }
 
 size_t model_activations_size_bytes(const struct model *model, const struct model_limits *limits)
@@ -154,6 +196,21 @@ static void project(struct device *device, const struct batch *batch, const stru
     device->ops->gemm(device, &gemm);
 }
 
+static void run_gate(const struct model *model, const struct layer_weights *layer, int32_t n_rows)
+{
+    struct gate_params gate = {
+        .out = input_of(&layer->o, model->buffers.attended),
+        .in = model->buffers.ungated,
+        .gates = model->buffers.qkv,
+        .weight = layer->output_norm,
+        .n_rows = n_rows,
+        .width = layer->o.w.k,
+        .eps = model->config.norm_eps,
+    };
+    gate.gates.data = (uint16_t *)gate.gates.data + layer->gate_column;
+    model->device->ops->gate(model->device, &gate);
+}
+
 static void run_attention(const struct model *model, const struct batch *batch, int32_t index)
 {
     struct device *device = model->device;
@@ -168,16 +225,18 @@ static void run_attention(const struct model *model, const struct batch *batch, 
     project(device, batch, &layer->qkv, GEMM_PLAIN, buffers->normed, buffers->qkv);
 
     const struct attention_pass pass = {
-        .out = input_of(&layer->o, buffers->attended),
+        .out = layer->gates_output ? buffers->ungated : input_of(&layer->o, buffers->attended),
         .qkv = buffers->qkv,
-        .k_column = model->weights.k_column,
-        .v_column = model->weights.v_column,
-        .gate_column = model->weights.gate_column,
+        .k_column = layer->k_column,
+        .v_column = layer->v_column,
+        .gate_column = layer->gate_column,
         .batch = *batch,
         .limits = batch_limits(&model->limits),
         .workspace = buffers->workspace,
     };
     backend_of(&model->attention[index])->run(device, &model->attention[index], &pass);
+    if (layer->gates_output)
+        run_gate(model, layer, batch->n_rows);
     project(device, batch, &layer->o, GEMM_PLAIN, buffers->attended, buffers->delta);
 }
 
@@ -202,6 +261,10 @@ void model_forward(struct model *model, const struct batch *batch, const int32_t
     assert(model->memory && batch->max_len <= limits->max_len);
     assert(batch->n_rows <=
            (batch->kind == ROWS_DECODE ? limits->max_decode_rows : limits->max_prefill_rows));
+    if (model->config.is_bdh) {
+        bdh_forward(model, batch, tokens, last_tokens);
+        return;
+    }
 
     const struct embed_params embed = {
         .residual = model->buffers.residual,
@@ -224,6 +287,8 @@ struct activations model_logits(struct model *model, enum row_kind kind, const i
 {
     struct device *device = model->device;
     assert(model->memory && rows && n_rows <= model->limits.max_logit_rows);
+    if (model->config.is_bdh)
+        return bdh_logits(model, rows, n_rows);
 
     struct norm_params norm = add_and_norm(model, model->weights.final_norm, n_rows);
     norm.rows = rows;

@@ -6,8 +6,10 @@
 struct pass_buffers {
     float *residual;
     struct activations normed, qkv, attended, gated;
-    struct activations delta; /* A sublayer's output, which the next norm adds to the residual. */
+    struct activations ungated; /* Attention's output, in a layer that gates it. */
+    struct activations delta;   /* A sublayer's output, which the next norm adds to the residual. */
     struct activations logits;
+    struct bdh_buffers bdh; /* In place of all but the residual and the logits. */
     void *workspace;
 };
 
@@ -22,3 +24,8 @@ struct model {
     struct model_limits limits;
     struct pass_buffers buffers;
 };
+
+static inline struct batch_limits batch_limits(const struct model_limits *limits)
+{
+    return (struct batch_limits){limits->max_prefill_rows, limits->max_decode_rows, limits->max_len};
+}

@@ -13,13 +13,16 @@ static int add_attention(struct model *model, struct error *err)
     if (!model->attention)
         return error_set(err, ENOMEM, "out of memory");
     for (int32_t i = 0; i < config->n_layers; i++) {
+        bool has_rope =
+            config->hybrid.is_linear[i] ? config->hybrid.linear_rope : !config->hybrid.softmax_without_rope;
         model->attention[i] = (struct attention_layer){
-            .config = config->attention,
+            .config = *attention_of(config, i),
             .q_norm = model->weights.layers[i].q_norm,
             .k_norm = model->weights.layers[i].k_norm,
             .norm_eps = config->norm_eps,
-            .inv_freq = model->weights.inv_freq,
-            .rope_scale = config->rope.scale,
+            .inv_freq = has_rope ? model->weights.inv_freq : NULL,
+            .rope_scale = has_rope ? config->rope.scale : 1,
+            .slopes = model->weights.slopes,
             .compression = model->weights.layers[i].compression,
         };
         model->attention[i].config.nsa.gate_per_head = model->weights.layers[i].gate_per_head;
@@ -42,10 +45,10 @@ static void describe(struct model *model)
     /* The layers that an FP8 checkpoint leaves alone are at its ends. */
     const struct linear *typical = &model->weights.layers[config->n_layers / 2].down;
     snprintf(config->info.description, sizeof config->info.description,
-             "%s, %.3g%c %sparameters, %s, %s attention", config->family,
+             "%s, %.3g%c %sparameters, %s, %s%s attention", config->family,
              n_parameters / (billions ? 1e9 : 1e6), billions ? 'B' : 'M',
-             config->info.dummy_weights ? "random " : "", describe_type(typical),
-             backends[config->attention.backend]->name);
+             config->info.dummy_weights ? "random " : "", config->is_bdh ? "fp32" : describe_type(typical),
+             config->hybrid.linear.n_heads ? "linear and " : "", backends[config->attention.backend]->name);
 }
 
 int model_load(struct model **out, const char *folder, struct device *device,

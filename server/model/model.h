@@ -71,11 +71,12 @@ struct model_limits {
     int32_t max_prefill_rows, max_decode_rows; /* Of a pass. Padding rows count. */
     int32_t max_logit_rows;                    /* Of a model_logits() call. */
     int32_t max_len;                           /* Bounds batch.max_len. */
-    int32_t n_slots;                           /* Rows of the page table. */
+    int32_t n_slots;                           /* Each has a recurrent state; batches name only some. */
 };
 
-/* One page in all layers. */
+/* One page, and one slot's recurrent state, in all layers. Either may be 0. */
 size_t model_page_size_bytes(const struct model *model);
+size_t model_state_size_bytes(const struct model *model);
 
 /* All that model_reserve() takes besides the pages. */
 size_t model_activations_size_bytes(const struct model *model, const struct model_limits *limits);
@@ -86,7 +87,7 @@ int model_reserve(struct model *model, const struct model_limits *limits, int32_
 
 /* Passes
  *
- * Both calls only queue operations, chosen by their arguments alone, so a graph can capture them. Arrays are
+ * These calls only queue operations, chosen by their arguments alone, so a graph can capture them. Arrays are
  * device memory. A graph captured at some batch.max_len serves every batch that is no longer. */
 
 /* Runs every layer on the batch and appends its rows to their pages.
@@ -97,3 +98,6 @@ void model_forward(struct model *model, const struct batch *batch, const int32_t
 /* The fp32 logits of rows[0 .. n_rows) of the last pass, which was of this kind. They are the caller's to
  * overwrite, and hold until the next model_logits(). It may be called again for other rows, or not at all. */
 struct activations model_logits(struct model *model, enum row_kind kind, const int32_t *rows, int32_t n_rows);
+
+/* A row at position 0 starts from an empty state, and any other from what its slot holds. */
+void model_copy_state(struct model *model, int32_t to_slot, int32_t from_slot);

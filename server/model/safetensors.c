@@ -42,19 +42,25 @@ static bool parse_numbers(int64_t *numbers, size_t capacity, const json_t *list,
     return true;
 }
 
+/* Of more than two dimensions, all but the last count as rows. */
+static bool parse_shape(int64_t shape[2], const json_t *list)
+{
+    enum { MAX_RANK = 4, MAX_SIZE = 1 << 30 };
+    int64_t sizes[MAX_RANK] = {0};
+    if (!parse_numbers(sizes, MAX_RANK, list, MAX_SIZE))
+        return false;
+    for (size_t i = 0, rank = json_array_size(list); i < rank && shape[0] <= MAX_SIZE; i++)
+        shape[i > 0 && i == rank - 1] *= sizes[i];
+    return shape[0] <= MAX_SIZE;
+}
+
 static int parse_tensor(struct tensor *tensor, const json_t *entry, int64_t data_offset, struct error *err)
 {
     int rc = parse_type(tensor, json_string_value(json_object_get(entry, "dtype")), err);
     if (rc < 0)
         return rc;
-    int64_t shape[3] = {1, 1, 1}, range[2] = {-1, -1};
-    const json_t *sizes = json_object_get(entry, "shape");
-    const bool parsed = parse_numbers(shape, ARRAY_LEN(shape), sizes, 1 << 30);
-    if (json_array_size(sizes) == 3) {
-        shape[0] *= shape[1];
-        shape[1] = shape[2];
-    }
-    if (!parsed || shape[0] > 1 << 30)
+    int64_t shape[2] = {1, 1}, range[2] = {-1, -1};
+    if (!parse_shape(shape, json_object_get(entry, "shape")))
         return error_set(err, EINVAL,
                          "its shape is not that of a scalar, a vector, a matrix or a stack of them");
     tensor->n_rows = shape[0];

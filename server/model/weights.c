@@ -31,6 +31,15 @@ static const struct names format_names[N_FORMATS] = {
     [FORMAT_FLA] = {"model.embeddings", "attn_norm", "mlp_norm", PROJECTIONS("attn"), "attn.g_proj"},
 };
 
+/* A vector that follows from the config. */
+typedef float formula(const struct model_config *config, int32_t index);
+
+struct computed_vector {
+    float *values;
+    formula *value;
+    int32_t n;
+};
+
 struct walk {
     const char *folder;
     const struct model_config *config;
@@ -41,7 +50,7 @@ struct walk {
 
     char prefix[32]; /* Of the names being looked up: "model.layers.7." */
     struct arena arena;
-    struct buffer transfers;
+    struct buffer transfers, computed;
     int64_t n_parameters;
     struct error *err; /* The first failure sticks, and the walk goes on. */
 };
@@ -53,7 +62,7 @@ struct walk {
 static const struct tensor *take(struct walk *walk, const char *module, const char *suffix)
 {
     char name[MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%s%s.%s", walk->prefix, module, suffix);
+    snprintf(name, sizeof name, "%s%s%s%s", walk->prefix, module, *suffix ? "." : "", suffix);
     return checkpoint_take(walk->checkpoint, name);
 }
 
@@ -73,8 +82,8 @@ static struct transfer find_tensor(struct walk *walk, const char *module, const 
         return transfer;
     const struct tensor *tensor = transfer.tensor = take(walk, module, suffix);
     if (!tensor)
-        walk_fail(walk, "%s: config.json calls for tensor %s%s.%s, which the safetensors files lack",
-                  walk->folder, walk->prefix, module, suffix);
+        walk_fail(walk, "%s: config.json calls for tensor %s%s%s%s, which the safetensors files lack",
+                  walk->folder, walk->prefix, module, *suffix ? "." : "", suffix);
     else if (!has_shape(tensor, n_rows, n_columns))
         walk_fail(walk, "%s: tensor %s is %lld x %lld, but config.json calls for %d x %d", tensor->file->path,
                   tensor->name, (long long)tensor->n_rows, (long long)tensor->n_columns, n_rows, n_columns);
@@ -229,6 +238,13 @@ static const float *place_bias(struct walk *walk, const char *module, int32_t n)
     return place_vector(walk, module, "bias", n, 0.1f);
 }
 
+static const float *place_formula(struct walk *walk, formula *value, int32_t n)
+{
+    const struct computed_vector vector = {take_floats(walk, n), value, n};
+    buffer_append(&walk->computed, &vector, sizeof vector);
+    return vector.values;
+}
+
 /* NSA has a triple of gates for each head, or one for all: the checkpoint's shape tells which. */
 static struct transfer find_gate(struct walk *walk, struct layer_weights *layer)
 {
@@ -254,25 +270,33 @@ static void place_compression(struct walk *walk, struct nsa_weights *out)
         place_values(walk, find_tensor(walk, NSA_MODULE, "intra_block_pe", n_places, dim, 0.1f), DTYPE_F32);
 }
 
-static void place_attention(struct walk *walk, struct layer_weights *layer, const struct model_weights *model)
+static void place_attention(struct walk *walk, struct layer_weights *layer, int32_t index)
 {
     const struct model_config *config = walk->config;
-    int32_t hidden = config->hidden_size, head_dim = config->attention.head_dim;
-    int32_t q_width = config->attention.n_heads * head_dim,
-            kv_width = config->attention.n_kv_heads * head_dim;
+    const struct attention_config *heads = attention_of(config, index);
+    const struct hybrid_config *hybrid = &config->hybrid;
+    const bool is_linear = hybrid->is_linear[index];
+    int32_t hidden = config->hidden_size, head_dim = heads->head_dim;
+    int32_t q_width = heads->n_heads * head_dim, kv_width = heads->n_kv_heads * head_dim;
     const struct names *names = walk->names;
     layer->attention_norm = place_norm(walk, names->attention_norm, hidden);
+    layer->k_column = ROUND_UP(q_width, SCALE_GROUP);
+    layer->v_column = layer->k_column + ROUND_UP(kv_width, SCALE_GROUP);
+    layer->gate_column = layer->v_column + ROUND_UP(kv_width, SCALE_GROUP);
+    layer->gates_output = is_linear || hybrid->softmax_gate;
 
     struct transfer qkv[4];
     qkv[0] = find_matrix(walk, names->q, q_width, hidden);
     qkv[1] = find_matrix(walk, names->k, kv_width, hidden);
     qkv[2] = find_matrix(walk, names->v, kv_width, hidden);
-    qkv[1].block = model->k_column / SCALE_GROUP;
-    qkv[2].block = model->v_column / SCALE_GROUP;
-    const size_t n_parts = names->gate ? 4 : 3;
-    if (names->gate) {
-        qkv[3] = find_gate(walk, layer);
-        qkv[3].block = model->gate_column / SCALE_GROUP;
+    qkv[1].block = layer->k_column / SCALE_GROUP;
+    qkv[2].block = layer->v_column / SCALE_GROUP;
+    const size_t n_parts = names->gate || layer->gates_output ? 4 : 3;
+    if (n_parts == 4) {
+        qkv[3] = names->gate ? find_gate(walk, layer)
+                             : find_matrix(walk, is_linear ? "self_attn.z_proj" : "self_attn.o_gate", q_width,
+                                           hidden);
+        qkv[3].block = layer->gate_column / SCALE_GROUP;
     }
     const struct transfer *last = &qkv[n_parts - 1];
     layer->qkv = choose_types(walk, qkv, n_parts);
@@ -286,7 +310,9 @@ static void place_attention(struct walk *walk, struct layer_weights *layer, cons
     }
     if (config->attention.nsa.learned)
         place_compression(walk, &layer->compression);
-    if (config->qk_norm) {
+    if (is_linear && hybrid->linear_output_norm)
+        layer->output_norm = place_norm(walk, "self_attn.o_norm", q_width);
+    if (is_linear ? hybrid->linear_qk_norm : config->qk_norm) {
         layer->q_norm = place_norm(walk, "self_attn.q_norm", head_dim);
         layer->k_norm = place_norm(walk, "self_attn.k_norm", head_dim);
     }
@@ -327,14 +353,19 @@ static struct weights place_table(struct walk *walk, const char *module, float d
     return w;
 }
 
-static void place_model(struct walk *walk, struct model_weights *out)
+static float rope_frequency(const struct model_config *config, int32_t pair)
+{
+    return config->rope.inv_freq[pair];
+}
+
+static float lightning_slope(const struct model_config *config, int32_t head)
+{
+    return exp2(-8.0 * (head + 1) / config->attention.n_heads);
+}
+
+static void place_decoder(struct walk *walk, struct model_weights *out)
 {
     const struct model_config *config = walk->config;
-    const struct attention_config *heads = &config->attention;
-    walk->arena = (struct arena){.memory = out->memory};
-    walk->prefix[0] = '\0';
-    walk->n_parameters = 0;
-    buffer_truncate(&walk->transfers, 0);
 
     /* Random tables undo the model's scalings, so that the residual and the logits are near 1. */
     float head_deviation = 1 / (sqrtf(config->hidden_size) * config->logit_scale);
@@ -342,20 +373,76 @@ static void place_model(struct walk *walk, struct model_weights *out)
                                  config->tied_head ? head_deviation : 1 / config->embed_scale);
     out->head = config->tied_head ? out->embedding : place_table(walk, "lm_head", head_deviation);
     out->final_norm = place_norm(walk, "model.norm", config->hidden_size);
-    out->inv_freq = take_floats(walk, ARRAY_LEN(config->rope.inv_freq));
-
-    out->k_column = ROUND_UP(heads->n_heads * heads->head_dim, SCALE_GROUP);
-    out->v_column = out->k_column + ROUND_UP(heads->n_kv_heads * heads->head_dim, SCALE_GROUP);
-    out->gate_column = out->v_column + (out->v_column - out->k_column);
+    out->inv_freq = place_formula(walk, rope_frequency, config->attention.head_dim / 2);
+    if (config->hybrid.linear.n_heads)
+        out->slopes = place_formula(walk, lightning_slope, config->hybrid.linear.n_heads);
     for (int32_t i = 0; i < config->n_layers; i++) {
         snprintf(walk->prefix, sizeof walk->prefix, "model.layers.%d.", i);
-        place_attention(walk, &out->layers[i], out);
+        place_attention(walk, &out->layers[i], i);
         place_mlp(walk, &out->layers[i]);
     }
+}
+
+static const float *place_floats(struct walk *walk, const char *module, const char *suffix, int32_t n_rows,
+                                 int32_t n_columns, float deviation)
+{
+    return place_values(walk, find_tensor(walk, module, suffix, n_rows, n_columns, deviation), DTYPE_F32);
+}
+
+static void place_bdh(struct walk *walk, struct model_weights *out)
+{
+    const struct attention_config *heads = &walk->config->attention;
+    int32_t width = heads->value_dim, n_latents = heads->head_dim, vocab_size = walk->config->info.vocab_size;
+    float deviation = 1 / sqrtf(width);
+    if (walk->checkpoint && checkpoint_take(walk->checkpoint, "_orig_mod.encoder")) /* From torch.compile. */
+        strcpy(walk->prefix, "_orig_mod.");
+    struct bdh_weights *bdh = &out->bdh;
+    bdh->embedding = place_floats(walk, "embed", "weight", vocab_size, width, 1);
+    bdh->encoder = place_floats(walk, "encoder", "", heads->n_heads * width, n_latents, deviation);
+    bdh->encoder_v = place_floats(walk, "encoder_v", "", heads->n_heads * width, n_latents, deviation);
+    bdh->decoder = place_floats(walk, "decoder", "", heads->n_heads * n_latents, width, deviation);
+    bdh->head = place_floats(walk, "lm_head", "", width, vocab_size, deviation);
+    if (heads->rotation == LATENT_ALIBI)
+        out->slopes = place_formula(walk, bdh_slope, heads->n_heads);
+
+    bool has_frequencies = false;
+    if (walk->checkpoint) {
+        take(walk, "lm_gate", ""); /* Early checkpoints have it, and nothing ever used it. */
+        has_frequencies = take(walk, "attn", "freqs") && heads->rotation == LATENT_ROPE;
+    }
+    out->inv_freq = has_frequencies ? place_floats(walk, "attn", "freqs", 1, n_latents, 0)
+                                    : place_formula(walk, bdh_frequency, n_latents);
+}
+
+static void place_model(struct walk *walk, struct model_weights *out)
+{
+    walk->arena = (struct arena){.memory = out->memory};
+    walk->prefix[0] = '\0';
+    walk->n_parameters = 0;
+    buffer_truncate(&walk->transfers, 0);
+    buffer_truncate(&walk->computed, 0);
+    if (walk->config->is_bdh)
+        place_bdh(walk, out);
+    else
+        place_decoder(walk, out);
     out->n_parameters = walk->n_parameters;
 }
 
 /* Loading */
+
+static int compute(struct device *device, const struct model_config *config,
+                   const struct computed_vector *vector, struct error *err)
+{
+    float *values = malloc(vector->n * sizeof *values);
+    if (!values)
+        return error_set(err, ENOMEM, "out of memory");
+    for (int32_t i = 0; i < vector->n; i++)
+        values[i] = vector->value(config, i);
+    device->ops->upload(device, vector->values, values, vector->n * sizeof *values);
+    int rc = device->ops->synchronize(device, err);
+    free(values);
+    return rc;
+}
 
 static int load(struct walk *walk, struct model_weights *out, struct device *device)
 {
@@ -378,17 +465,16 @@ static int load(struct walk *walk, struct model_weights *out, struct device *dev
                          walk->arena.used_bytes / 0x1p30, device->name, free_bytes / 0x1p30);
     }
     place_model(walk, out);
-    if (walk->transfers.failed)
+    if (walk->transfers.failed || walk->computed.failed)
         return error_set(err, ENOMEM, "out of memory");
 
     const struct transfer *transfers = (const struct transfer *)walk->transfers.data;
     size_t n_transfers = walk->transfers.size_bytes / sizeof *transfers;
     int rc = (walk->checkpoint ? transfer_files : transfer_random)(device, transfers, n_transfers, err);
-    if (rc < 0)
-        return rc;
-    const struct rope *rope = &walk->config->rope;
-    device->ops->upload(device, (float *)out->inv_freq, rope->inv_freq, sizeof rope->inv_freq);
-    return device->ops->synchronize(device, err);
+    const struct computed_vector *computed = (const struct computed_vector *)walk->computed.data;
+    for (size_t i = 0; rc == 0 && i < walk->computed.size_bytes / sizeof *computed; i++)
+        rc = compute(device, walk->config, &computed[i], err);
+    return rc;
 }
 
 int model_weights_load(struct model_weights *out, const char *folder, const struct model_config *config,
@@ -415,6 +501,7 @@ int model_weights_load(struct model_weights *out, const char *folder, const stru
     else
         *out = weights;
     buffer_free(&walk.transfers);
+    buffer_free(&walk.computed);
     checkpoint_close(&checkpoint);
     return rc;
 }

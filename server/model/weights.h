@@ -13,6 +13,10 @@ struct layer_weights {
     const float *attention_norm, *mlp_norm;
     const float *q_norm, *k_norm; /* Or NULL. */
     struct linear qkv;            /* Each part starts on a block row, so that it keeps its own scales. */
+    int32_t k_column, v_column;   /* In its output. */
+    int32_t gate_column;          /* Of a fourth part, if any: NSA's gates, or those of the next flag. */
+    bool gates_output;            /* The attention's output is multiplied by that part's sigmoid. */
+    const float *output_norm;     /* Before that gate, or NULL. */
     struct linear o;
     struct linear gate_up, down; /* For GEMM_SWIGLU, and of one in_type. */
     struct nsa_weights compression;
@@ -24,7 +28,8 @@ struct model_weights {
     struct weights embedding, head;
     const float *final_norm, *inv_freq;
     struct layer_weights *layers;
-    int32_t k_column, v_column, gate_column; /* In the output of every qkv. */
+    const float *slopes;    /* Of linear attention's decay, or NULL. */
+    struct bdh_weights bdh; /* In place of the tables, the norm and the layers. */
     int64_t n_parameters;
 };
 

@@ -4,7 +4,7 @@ utf8proc = dependency('libutf8proc', static: true)
 text_deps = [base_dep, jansson, pcre2, utf8proc]
 text_dep = declare_dependency(
   link_with: static_library('text',
-    'added_tokens.c', 'bpe.c', 'component.c', 'detokenizer.c', 'normalizer.c', 'pattern.c',
+    'added_tokens.c', 'alphabet.c', 'bpe.c', 'component.c', 'detokenizer.c', 'normalizer.c', 'pattern.c',
     'pre_tokenizer.c', 'stop_matcher.c', 'token_table.c', 'tokenizer.c',
     dependencies: text_deps,
   ),

@@ -1,5 +1,6 @@
 #include "server/text/token_table.h"
 
+#include "base/macros.h"
 #include "server/text/characters.h"
 
 #include <ctype.h>
@@ -105,7 +106,7 @@ static void decode(struct token_table *table, const char *spelling, size_t size_
     }
     const size_t space_bytes = strlen(table->space);
     for (size_t i = 0, n; i < size_bytes; i += n) {
-        n = character_size(spelling[i]);
+        n = MIN(character_size(spelling[i]), size_bytes - i);
         if (n == space_bytes && memcmp(spelling + i, table->space, n) == 0)
             buffer_append(out, " ", 1);
         else

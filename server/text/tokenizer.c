@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "server/text/added_tokens.h"
+#include "server/text/alphabet.h"
 #include "server/text/bpe.h"
 #include "server/text/normalizer.h"
 #include "server/text/pre_tokenizer.h"
@@ -21,6 +22,7 @@ struct tokenizer {
     struct normalizer normalizer;
     struct pre_tokenizer pre_tokenizer;
     struct bpe *bpe;
+    struct alphabet alphabet;               /* Without bpe, it takes the place of all the stages. */
     struct buffer opening_ids, closing_ids; /* BOS and EOS, as int32_t. */
     struct token_table table;
 };
@@ -240,13 +242,27 @@ static int read_json(json_t **out, const char *folder, const char *name, size_t 
     return *out ? 0 : error_set(err, EINVAL, "%s: line %d: %s", path, cause.line, cause.text);
 }
 
+/* Leaves the error about tokenizer.json as it is, unless the model is one that needs none. */
+static int load_alphabet(struct loader *loader, const char *folder, struct error *err)
+{
+    struct tokenizer *t = loader->tokenizer;
+    if (read_json(&loader->config, folder, "config.json", JSON_DECODE_INT_AS_REAL, &(struct error){0}) ||
+        strcmp(component_string(loader->config, "model_type"), "bdh") != 0)
+        return -ENOENT;
+    return alphabet_load(&t->alphabet, &t->table, loader->config, err)
+               ? error_wrap(err, "%s/config.json", folder)
+               : 0;
+}
+
 int tokenizer_load(struct tokenizer **out, const char *folder, struct error *err)
 {
     struct loader loader = {.tokenizer = calloc(1, sizeof *loader.tokenizer), .added_ids = json_object()};
     int rc = loader.tokenizer && loader.added_ids ? read_json(&loader.json, folder, "tokenizer.json", 0, err)
                                                   : error_set(err, ENOMEM, "%m");
-    if (rc)
+    if (rc) {
+        rc = rc == -ENOENT ? load_alphabet(&loader, folder, err) : rc;
         goto release;
+    }
     /* model_max_length is often 1e30 written out, which no integer holds. */
     rc = read_json(&loader.config, folder, "tokenizer_config.json", JSON_DECODE_INT_AS_REAL, err);
     if (!rc || rc == -ENOENT)
@@ -271,6 +287,7 @@ void tokenizer_free(struct tokenizer *tokenizer)
     normalizer_free(&tokenizer->normalizer);
     pre_tokenizer_free(&tokenizer->pre_tokenizer);
     bpe_free(tokenizer->bpe);
+    alphabet_free(&tokenizer->alphabet);
     buffer_free(&tokenizer->opening_ids);
     buffer_free(&tokenizer->closing_ids);
     token_table_free(&tokenizer->table);
@@ -381,7 +398,8 @@ int tokenizer_encode(const struct tokenizer *tokenizer, const struct tokenizer_i
     struct encoder e = {.tokenizer = tokenizer, .input = input};
     if (input->framing != TOKENIZER_FRAME_NONE)
         buffer_append(&e.ids, tokenizer->opening_ids.data, tokenizer->opening_ids.size_bytes);
-    rc = encode_text(&e, err);
+    rc = tokenizer->bpe ? encode_text(&e, err)
+                        : alphabet_encode(&tokenizer->alphabet, input->text, input->size_bytes, &e.ids, err);
     if (input->framing == TOKENIZER_FRAME_FULL)
         buffer_append(&e.ids, tokenizer->closing_ids.data, tokenizer->closing_ids.size_bytes);
     if (input->framing == TOKENIZER_FRAME_CHAT)

@@ -10,8 +10,8 @@
 
 struct tokenizer;
 
-/* Reads tokenizer.json and, if there is one, tokenizer_config.json.
- * Returns -ENOENT only when the folder has no tokenizer.json. */
+/* Reads tokenizer.json and, if there is one, tokenizer_config.json. Without the first, a BDH model gets the
+ * bytes or characters of its config.json, and only any other gets -ENOENT. */
 int tokenizer_load(struct tokenizer **out, const char *folder, struct error *err);
 void tokenizer_free(struct tokenizer *tokenizer); /* Accepts NULL. */
 

@@ -196,13 +196,35 @@ class SampleParams(Struct):
     )
 
 
+class Heads(Struct):
+    _fields_ = fields((c_void_p, "data"), (c_int32, "row_stride head_stride"))
+
+
+class LinearForm(Struct):
+    _fields_ = fields(
+        (c_int32, "type n_heads key_dim value_dim feature_map span"),
+        (c_bool, "normalised"),
+        (c_float, "eps scale"),
+    )
+
+
+class LinearAttentionParams(Struct):
+    _fields_ = fields(
+        (Heads, "out q k v"),
+        (c_void_p, "state slopes"),
+        (Batch, "batch"),
+        (LinearForm, "form"),
+        (c_void_p, "workspace"),
+    )
+
+
 def operation(params: type[Struct]) -> Any:
     return CFUNCTYPE(None, c_void_p, POINTER(params))
 
 
 class DeviceOps(Struct):
     _fields_ = fields(
-        (c_void_p, "close alloc free alloc_host free_host memory_info upload download zero"),
+        (c_void_p, "close alloc free alloc_host free_host memory_info upload download zero copy"),
         (CFUNCTYPE(c_int, c_void_p, POINTER(Error)), "synchronize"),
         (c_void_p, "event_new event_free event_record event_wait"),
         (c_void_p, "graph_begin graph_end graph_launch graph_free"),
@@ -223,6 +245,10 @@ class DeviceOps(Struct):
         (operation(AttendParams), "attend"),
         (operation(SampleParams), "sample"),
         (c_void_p, "nsa_workspace_bytes nsa_compress nsa_attend"),
+        (c_void_p, "linear_attention_workspace_bytes"),
+        (operation(LinearAttentionParams), "linear_attention"),
+        (c_void_p, "full_softmax rotate_heads gate"),
+        (c_void_p, "lowrank relu_lowrank layer_norm rotate_latents fused_state_aligned"),
     )
 
 

@@ -13,19 +13,21 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from tests.bench import attention, gemm, serve, step
+from tests.bench import attention, gemm, linear, serve, step
 from tests.bench.abi import MAX_GQA_GROUP, ROWS_DECODE, ROWS_PREFILL
 from tests.bench.harness import Figures, Harness, Settings, WrongResultError
 from tests.bench.shape import TINY, Shape
 
 TIMEOUT_S, SERVE_TIMEOUT_S, SWEEP_TIMEOUT_S = 45, 180, 500
 UNITS = {"us": 1e6, "ms": 1e3, "s": 1, "tokens/s": 1}
+SOFTMAX = "skimd, softmax attention"
 ROW = "{:<34}{:>11}{:>11}{:>11}  {:<9}{:>9}{:>10}  {}"
 
 
@@ -46,6 +48,7 @@ class Sweep:
     lengths: list[int]
     beside_dense: bool
     suffix: str
+    job: Callable[[str, list[int], bool, Harness], list[tuple[Figures, Figures]]] = serve.sweep
 
     def names(self, length: int) -> tuple[str, str]:
         """Of the time to the first token, and of the time per token."""
@@ -84,6 +87,19 @@ def attention_cases(tiny: bool) -> Iterator[Case]:
             yield case(f"{family}/decode/{n_seqs}x{length}", "us", problem(ROWS_DECODE, n_seqs, length))
 
 
+def linear_cases(tiny: bool) -> Iterator[Case]:
+    for name, unit, problem, peer_name in [
+        ("prefill", "ms", linear.Problem(ROWS_PREFILL, 512 if tiny else 32768), "fla chunk_simple_gla"),
+        ("decode", "us", linear.Problem(ROWS_DECODE, 3 if tiny else 64), "fla fused_recurrent_simple_gla"),
+    ]:
+        peer = partial(linear.fla, problem) if find_spec("fla") and not tiny else None
+        yield Case(f"linear/{name}/{problem.n_rows}", unit, partial(linear.ours, problem), peer, peer_name)
+    for n in [16, 512] if tiny else [16, 64, 128, 256, 512, 2048, 8192, 32768]:
+        yield Case(
+            f"linear/normalised/{n}", "us", partial(linear.normalised, n), partial(linear.softmax, n), SOFTMAX
+        )
+
+
 def serve_cases(tiny: bool) -> Iterator[Case]:
     short, long, n_clients = (64, 512, 4) if tiny else (1024, 131072, 256)
     for n_seqs, length in [(1, short), (1, long), (2 if tiny else 8, long)]:
@@ -102,6 +118,7 @@ def step_cases(tiny: bool) -> Iterator[Case]:
 def sweeps(tiny: bool, suffix: str) -> Iterator[Sweep]:
     yield Sweep("sweep", [64, 512] if tiny else [1024 * n for n in (1, 8, 32, 64, 128, 256)], True, suffix)
     yield Sweep("long", [1024 if tiny else 2**20], False, suffix)
+    yield Sweep("sala", [512] if tiny else [2**17, 2**20], False, suffix, linear.sala)
 
 
 class Worker:
@@ -193,7 +210,11 @@ def report(
 def run(case: Case, worker: Worker, with_peer: bool) -> dict[str, Any]:
     figures = worker.measure(case.name, case.ours)
     peer = worker.measure(f"{case.name}, peer", case.peer) if case.peer and with_peer else None
-    peer_name = case.peer_name if worker.settings.device == "cuda" else "PyTorch on the CPU"
+    peer_name = (
+        case.peer_name
+        if worker.settings.device == "cuda" or case.peer_name == SOFTMAX
+        else "PyTorch on the CPU"
+    )
     return report(case.name, case.unit, worker, figures, peer, peer_name)
 
 
@@ -202,9 +223,7 @@ def run_sweep(sweep: Sweep, names: list[str], worker: Worker, with_peer: bool) -
     nested = not any(sweep.names(length)[0] in names for length in lengths)
 
     def measure(backend: str) -> Any:
-        return worker.measure(
-            f"serve/{sweep.word}, {backend}", partial(serve.sweep, backend, lengths, nested)
-        )
+        return worker.measure(f"serve/{sweep.word}, {backend}", partial(sweep.job, backend, lengths, nested))
 
     sparse = measure("infllm-v2")
     dense = measure("dense") if sweep.beside_dense and with_peer else None
@@ -252,10 +271,16 @@ def main() -> int:
         replace(case, name=case.name + suffix)
         for case in [*attention_cases(tiny), *step_cases(tiny), *serve_cases(tiny)]
     ]
-    cases = [case for case in [*gemm_cases(shape, tiny), *variable] if args.pattern.search(case.name)]
+    cases = [
+        case
+        for case in [*gemm_cases(shape, tiny), *linear_cases(tiny), *variable]
+        if args.pattern.search(case.name)
+    ]
     slow = [(sweep, names) for sweep in sweeps(tiny, suffix) if (names := sweep.chosen(args.pattern))]
     if not cases and not slow:
-        print("no case matches; --list prints them, with 'sweep|long|' the slow ones too", file=sys.stderr)
+        print(
+            "no case matches; --list prints them, with 'sweep|long|sala|' the slow ones too", file=sys.stderr
+        )
         return 2
     if args.list:
         print(*(case.name for case in cases), *(name for _, names in slow for name in names), sep="\n")

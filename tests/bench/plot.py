@@ -68,6 +68,7 @@ def chart(
     y_ticks: list[float],
     axes: tuple[str, str],
     label: Callable[[Curve], str],
+    y_label: Callable[[float], str] = "{:g}".format,
 ) -> Shapes:
     """Between the frame's left and right, with the curves' labels beyond it."""
     (left, right), top, bottom = frame, 80, 300
@@ -81,7 +82,7 @@ def chart(
     yield text(left - 36, top - 16, axes[1])
     for tick in y_ticks:
         _, y = place(0, tick)
-        yield line(left, y, right, y, RULE) + text(left - 8, y + 4, f"{tick:g}", "end")
+        yield line(left, y, right, y, RULE) + text(left - 8, y + 4, y_label(tick), "end")
     for tick, words in x_ticks.items():
         yield text(place(tick, 0)[0], bottom + 20, words, "middle")
     label_y = 0.0
@@ -146,6 +147,27 @@ def context(title: str, records: list[Record]) -> str:
     return picture(title, subtitle, 348, list(shapes))
 
 
+def crossover(records: list[Record]) -> str:
+    """On logarithmic axes."""
+    by_length = sorted((int(record["case"].split("/")[2]), record) for record in records)
+    curves = [
+        Curve(name, colour, [(math.log2(n), math.log10(record[key])) for n, record in by_length])
+        for name, key, colour in [("softmax", "peer", PEER), ("linear", "ours", OURS)]
+    ]
+    heights = [y for curve in curves for _, y in curve.points]
+    shapes = chart(
+        (56, WIDTH - 140),
+        curves,
+        {math.log2(n): f"{n:,}" for n, _ in by_length},
+        list(range(math.floor(min(heights)), math.floor(max(heights)) + 2)),
+        ("tokens", "µs"),
+        lambda curve: f"{curve.name} {number(10 ** curve.points[-1][1])} µs",
+        lambda tick: f"{10**tick:,g}",
+    )
+    subtitle = f"{records[0]['card']}. One head of 64 in fp32, in which every token sees all others."
+    return picture("Normalised linear attention against softmax attention", subtitle, 348, list(shapes))
+
+
 def quality(dense: Record, records: list[Record]) -> str:
     """Dense attention is the point that keeps every block."""
     shapes: list[str] = []
@@ -183,6 +205,8 @@ def pictures(records: dict[str, Record]) -> Iterator[tuple[str, str]]:
         yield "time-per-token", context("Time per token", found)
     if found := having(r"serve/sweep/\d+", "ours"):
         yield "time-to-first-token", context("Time to the first token", found)
+    if found := having(r"linear/normalised/\d+", "ours", "peer"):
+        yield "linear-crossover", crossover(found)
     if (found := having(r"recall/\d+")) and "recall/dense" in records:
         yield "quality", quality(records["recall/dense"], found)
 

@@ -44,17 +44,18 @@ def write_weights(path: Path, shape: Shape) -> None:
 
 @contextmanager
 def serving(
-    harness: Harness, length: int, from_files: bool = False, backend: str = "auto"
+    harness: Harness, length: int, from_files: bool = False, backend: str = "auto", shape: Shape | None = None
 ) -> Iterator[tuple[Server, float]]:
     """Gives the daemon, and the seconds from its launch until it was ready."""
     harness.release_memory()
+    shape = shape or harness.shape
     with tempfile.TemporaryDirectory(prefix="skimd-bench-") as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(harness.shape.config(length + SPARE_TOKENS)))
+        (folder / "config.json").write_text(json.dumps(shape.config(length + SPARE_TOKENS)))
         flags = ["--device", harness.device, "--quantization", "fp8"]
         flags += ["--attention-backend", backend, "--sparse-order", harness.settings.sparse_order]
         if from_files:
-            write_weights(folder / "model.safetensors", harness.shape)
+            write_weights(folder / "model.safetensors", shape)
         else:
             flags += ["--load-format", "dummy"]
         launch = time.perf_counter()

@@ -7,7 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-FAMILIES = ["llama", "qwen2", "qwen3", "minicpm4", "nsa", "llama-nsa"]
+FAMILIES = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "minicpm4",
+    "minicpm-sala",
+    "bdh",
+    "bdh-shakespeare",
+    "nsa",
+    "llama-nsa",
+]
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [("none", "tolerance"), ("fp8", "tolerance_fp8")])
@@ -17,6 +27,8 @@ def test_logprobs_are_within_tolerance(serve, family, quantization, tolerance):
     if not folder.is_dir():
         pytest.skip(f"SKIMD_TEST_DATA has no vectors/models/{family}")
     expected = json.loads((folder / "expected.json").read_text())
+    if tolerance not in expected:
+        pytest.skip(f"{family} runs in fp32 only")
     prompts = [case["tokens"] for case in expected["cases"]]
 
     server = serve(folder, "--quantization", quantization, "--max-model-len", max(map(len, prompts)))

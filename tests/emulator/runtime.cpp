@@ -136,7 +136,10 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t size_bytes, cudaM
 {
     if (!size_bytes)
         return cudaSuccess;
-    check_global("cudaMemcpyAsync", kind == cudaMemcpyHostToDevice ? dst : src, size_bytes, 1);
+    if (kind != cudaMemcpyDeviceToHost)
+        check_global("cudaMemcpyAsync", dst, size_bytes, 1);
+    if (kind != cudaMemcpyHostToDevice)
+        check_global("cudaMemcpyAsync", src, size_bytes, 1);
     return enqueue(stream, [=] { memcpy(dst, src, size_bytes); });
 }
 

@@ -229,6 +229,8 @@ static size_t select_cases(struct CMUnitTest *selected, const char *pattern, enu
     add_nsa_cases();
     add_vector_cases();
     add_sample_cases();
+    add_linear_cases();
+    add_bdh_cases();
 
     char glob[256];
     snprintf(glob, sizeof glob, "*%s*", pattern ? pattern : "");

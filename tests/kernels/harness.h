@@ -16,10 +16,12 @@ int harness_run(struct device *tested, const char *pattern, enum case_size max_s
 
 /* Each file of tests has one of these, which calls add_case(). */
 void add_attention_cases(void);
+void add_bdh_cases(void);
 void add_block_cases(void);
 void add_gemm_cases(void);
 void add_invariance_cases(void);
 void add_nsa_cases(void);
+void add_linear_cases(void);
 void add_row_cases(void);
 void add_sample_cases(void);
 void add_stream_cases(void);

@@ -20,6 +20,15 @@
     X(top_blocks, top_blocks_params)                                                                         \
     X(max_pooling_1d_varlen, max_pooling_params)                                                             \
     X(attend, attend_params)                                                                                 \
+    X(linear_attention, linear_attention_params)                                                             \
+    X(full_softmax, full_softmax_params)                                                                     \
+    X(rotate_heads, rotate_heads_params)                                                                     \
+    X(gate, gate_params)                                                                                     \
+    X(lowrank, lowrank_params)                                                                               \
+    X(relu_lowrank, lowrank_params)                                                                          \
+    X(layer_norm, layer_norm_params)                                                                         \
+    X(rotate_latents, rotate_latents_params)                                                                 \
+    X(fused_state_aligned, state_aligned_params)                                                             \
     X(sample, sample_params)
 
 struct command {
@@ -232,6 +241,11 @@ static void zero(struct device *device, void *dst, size_t size_bytes)
     queue(device, (struct command){run_copy, .copy = {dst, NULL, size_bytes}});
 }
 
+static void copy(struct device *device, void *dst, const void *src, size_t size_bytes)
+{
+    queue(device, (struct command){run_copy, .copy = {dst, src, size_bytes}});
+}
+
 /* Graphs */
 
 static void graph_begin(struct device *device)
@@ -333,6 +347,7 @@ struct device *deferred_device_open(void)
         .upload = upload,
         .download = download,
         .zero = zero,
+        .copy = copy,
         .synchronize = synchronize,
         .event_new = event_new,
         .event_free = event_free,
@@ -344,6 +359,7 @@ struct device *deferred_device_open(void)
         .graph_free = graph_free,
         .score_blocks_workspace_bytes = cpu->ops->score_blocks_workspace_bytes,
         .attend_workspace_bytes = cpu->ops->attend_workspace_bytes,
+        .linear_attention_workspace_bytes = cpu->ops->linear_attention_workspace_bytes,
     };
 #define X(name, type) deferred->ops.name = queue_##name;
     OPERATIONS(X)

@@ -14,7 +14,16 @@ static void check(int rc, const struct error *err)
         fail_msg("%s", err->message);
 }
 
-struct rig *rig_open(struct device *device, enum attention_choice attention)
+static const char *const families[] = {
+    [RIG_DENSE] = "\"model_type\": \"llama\"",
+    [RIG_SPARSE] = "\"model_type\": \"llama\"",
+    [RIG_HYBRID] = "\"model_type\": \"minicpm_sala\", \"mixer_types\": [\"lightning-attn\", \"minicpm4\"],"
+                   " \"scale_emb\": 1, \"scale_depth\": 1, \"dim_model_base\": 128",
+    [RIG_BDH] = "\"model_type\": \"bdh\", \"n_layer\": 2, \"n_embd\": 32, \"n_head\": 2,"
+                " \"mlp_internal_dim_multiplier\": 2",
+};
+
+struct rig *rig_open(struct device *device, enum rig_model model)
 {
     char folder[] = "/tmp/skimd-engine-XXXXXX", path[64];
     assert_non_null(mkdtemp(folder));
@@ -22,18 +31,19 @@ struct rig *rig_open(struct device *device, enum attention_choice attention)
     FILE *file = fopen(path, "w");
     assert_non_null(file);
     fprintf(file,
-            "{\"architectures\": [\"LlamaForCausalLM\"], \"model_type\": \"llama\", \"hidden_size\": 128,"
+            "{%s, \"hidden_size\": 128,"
             " \"intermediate_size\": 128, \"num_hidden_layers\": 2, \"num_attention_heads\": 2,"
             " \"num_key_value_heads\": 1, \"rms_norm_eps\": 1e-5, \"rope_theta\": 10000.0,"
             " \"vocab_size\": %d, \"max_position_embeddings\": %d}",
-            RIG_VOCAB_SIZE, RIG_MAX_LEN);
+            families[model], RIG_VOCAB_SIZE, RIG_MAX_LEN);
     fclose(file);
 
     struct rig *rig = test_calloc(1, sizeof(*rig));
     rig->device = device;
     sem_init(&rig->woken, 0, 0);
-    struct model_options options = {.attention = attention, .dummy_weights = true};
-    if (attention == ATTENTION_INFLLM_V2) {
+    struct model_options options = {.dummy_weights = true};
+    if (model == RIG_SPARSE || model == RIG_HYBRID) {
+        options.attention = ATTENTION_INFLLM_V2;
         options.sparse_topk = 3;
         options.sparse_window = PAGE_TOKENS;
     }

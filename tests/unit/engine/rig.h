@@ -33,8 +33,10 @@ struct job {
     char error[128];
 };
 
+enum rig_model { RIG_DENSE, RIG_SPARSE, RIG_HYBRID, RIG_BDH };
+
 /* Takes over the device. Sparse attention starts at position 256. */
-struct rig *rig_open(struct device *device, enum attention_choice attention);
+struct rig *rig_open(struct device *device, enum rig_model model);
 void rig_close(struct rig *rig);
 
 int rig_try_start(struct rig *rig, struct engine_limits limits,

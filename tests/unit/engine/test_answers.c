@@ -41,7 +41,7 @@ static const struct {
 enum { N_CASES = ARRAY_LEN(cases), N_JOBS = 4 * N_CASES };
 
 static bool defers;
-static enum attention_choice attention;
+static enum rig_model model;
 static struct rig *rig;
 static struct answer expected[N_CASES];
 static struct job jobs[N_JOBS]; /* Job i is case i % N_CASES. */
@@ -63,7 +63,7 @@ static struct device *open_device(void)
 
 static int set_up(void **state __attribute__((unused)))
 {
-    rig = rig_open(open_device(), attention);
+    rig = rig_open(open_device(), model);
     for (int32_t i = 0; i < N_JOBS; i++)
         jobs[i] = (struct job){.topic = cases[i % N_CASES].topic, .params = cases[i % N_CASES].params};
     for (int32_t i = 0; i < N_CASES; i++)
@@ -81,11 +81,13 @@ static int tear_down(void **state __attribute__((unused)))
 
 static void start(int32_t n_seqs, int32_t budget, int32_t n_pages, bool caches)
 {
-    rig_start(rig, (struct engine_limits){.max_num_seqs = n_seqs,
+    rig_start(rig, (struct engine_limits){.max_model_len = RIG_MAX_LEN,
+                                          .max_num_seqs = n_seqs,
                                           .max_num_batched_tokens = budget,
                                           .max_queue = N_JOBS,
                                           .kv_cache_tokens = n_pages * PAGE_TOKENS,
-                                          .no_prefix_caching = !caches});
+                                          .no_prefix_caching = !caches,
+                                          .n_snapshots = n_pages / 4});
 }
 
 static void check_answer(int32_t index)
@@ -202,13 +204,25 @@ int main(void)
         cmocka_unit_test(beside_cancelled_requests),
         cmocka_unit_test(up_to_a_stop_token),
     };
-    const char *names[] = {"dense", "infllm-v2", "dense, deferred", "infllm-v2, deferred"};
+    static const struct {
+        const char *name;
+        enum rig_model model;
+        bool defers;
+    } runs[] = {
+        {"dense", RIG_DENSE, false},
+        {"infllm-v2", RIG_SPARSE, false},
+        {"dense, deferred", RIG_DENSE, true},
+        {"infllm-v2, deferred", RIG_SPARSE, true},
+        {"hybrid", RIG_HYBRID, false},
+        {"hybrid, deferred", RIG_HYBRID, true},
+        {"bdh", RIG_BDH, false},
+    };
     int n_failed = 0;
-    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
-        attention = i % 2 ? ATTENTION_INFLLM_V2 : ATTENTION_DENSE;
-        defers = i / 2;
-        print_message("%s\n", names[i]);
-        n_failed += cmocka_run_group_tests_name(names[i], tests, set_up, tear_down);
+    for (size_t i = 0; i < ARRAY_LEN(runs); i++) {
+        model = runs[i].model;
+        defers = runs[i].defers;
+        print_message("%s\n", runs[i].name);
+        n_failed += cmocka_run_group_tests_name(runs[i].name, tests, set_up, tear_down);
     }
     return n_failed > 0;
 }

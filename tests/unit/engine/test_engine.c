@@ -13,7 +13,7 @@ static struct rig *rig;
 
 static int set_up(void **state __attribute__((unused)))
 {
-    rig = rig_open(deferred_device_open(), ATTENTION_DENSE);
+    rig = rig_open(deferred_device_open(), RIG_DENSE);
     return 0;
 }
 
@@ -58,7 +58,7 @@ TEST(a_batch_selects_blocks_only_once_a_row_is_sparse)
 {
     enum { FIRST_SPARSE = 256, N_SPARSE_STEPS = 5, N_LAYERS = 2 };
     rig_close(rig);
-    rig = rig_open(deferred_device_open(), ATTENTION_INFLLM_V2);
+    rig = rig_open(deferred_device_open(), RIG_SPARSE);
     /* The longer row is the second, and the other one decodes before, beside and after it. */
     struct job jobs[] = {greedy(1, 10, 40), greedy(2, FIRST_SPARSE - 6, 6 + N_SPARSE_STEPS + 1)};
     const struct answer expected[] = {rig_reference(rig, &jobs[0]), rig_reference(rig, &jobs[1])};

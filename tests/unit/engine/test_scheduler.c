@@ -7,7 +7,7 @@
 #include "tests/unit/test.h"
 
 enum { MAX_SEQS = 24, MAX_PAGES = 64, MAX_BUDGET = 8 * PAGE_TOKENS, VOCAB_SIZE = 50, DEPTH = 2 };
-enum { MAX_LEN = MAX_PAGES * PAGE_TOKENS, FAULTY_SEED = 666 };
+enum { MAX_LEN = MAX_PAGES * PAGE_TOKENS, MAX_SNAPSHOTS = 12, FAULTY_SEED = 666 };
 
 struct toy {
     struct engine_limits limits;
@@ -20,21 +20,28 @@ struct toy {
     uint64_t entries[MAX_PAGES][PAGE_TOKENS];
     int32_t page_table[MAX_SEQS][MAX_PAGES];
     int32_t last_tokens[MAX_SEQS];
+    uint64_t states[MAX_SEQS], snapshots[MAX_SNAPSHOTS]; /* A recurrent state is the last entry. */
     struct sample_result results[MAX_SEQS + MAX_BUDGET];
 };
 
-static struct toy *toy_new(int32_t n_seqs, int32_t n_pages, int32_t budget)
+static struct toy *toy_with_state(int32_t n_seqs, int32_t n_pages, int32_t budget, int32_t n_snapshots)
 {
     struct toy *toy = test_calloc(1, sizeof(*toy));
     toy->limits = (struct engine_limits){.max_model_len = n_pages * PAGE_TOKENS,
                                          .max_num_seqs = n_seqs,
                                          .max_num_batched_tokens = budget,
                                          .max_queue = 4,
-                                         .kv_cache_tokens = n_pages * PAGE_TOKENS};
+                                         .kv_cache_tokens = n_pages * PAGE_TOKENS,
+                                         .n_snapshots = n_snapshots};
     toy->scheduler = scheduler_new(&toy->limits);
     for (int32_t i = 0; i < DEPTH; i++)
         toy->steps[i].chunks = toy->chunks[i];
     return toy;
+}
+
+static struct toy *toy_new(int32_t n_seqs, int32_t n_pages, int32_t budget)
+{
+    return toy_with_state(n_seqs, n_pages, budget, 0);
 }
 
 static void toy_free(struct toy *toy)
@@ -68,6 +75,10 @@ static int32_t run_chunk(struct toy *toy, struct chunk *chunk, struct sample_res
                     draw_bits(*entry_at(toy, slot, position), (uint32_t)request->tokens[position + 1]));
     if (chunk->position > 0)
         entry = *entry_at(toy, slot, chunk->position - 1);
+    if (chunk->restored != NO_SNAPSHOT)
+        toy->states[slot] = toy->snapshots[chunk->restored];
+    if (toy->limits.n_snapshots > 0 && chunk->position > 0)
+        assert_true(toy->states[slot] == entry);
 
     chunk->scores = results;
     for (int32_t position = chunk->position; position < chunk_end(chunk); position++) {
@@ -76,6 +87,9 @@ static int32_t run_chunk(struct toy *toy, struct chunk *chunk, struct sample_res
         if (n_results < chunk_n_scored(chunk))
             results[n_results++] = result_of(entry);
     }
+    toy->states[slot] = entry;
+    if (chunk->saved != NO_SNAPSHOT)
+        toy->snapshots[chunk->saved] = entry;
     if (chunk_samples(chunk)) {
         struct sample_result *sample = &results[n_results++];
         *sample = result_of(entry);
@@ -295,6 +309,55 @@ TEST(a_faulty_request_leaves_nothing_in_the_cache)
     toy_free(toy);
 }
 
+/* Runs a prompt of n_pages and one more token, and returns how many pages it found. */
+static int32_t pages_reused(struct toy *toy, uint64_t topic, int32_t n_pages)
+{
+    struct request *request = add(toy, topic, n_pages * PAGE_TOKENS + 1, 1);
+    drain(toy);
+    int32_t n_cached_tokens = request->n_cached_tokens;
+    check_and_release(toy, request);
+    return n_cached_tokens / PAGE_TOKENS;
+}
+
+TEST(with_recurrent_state_a_hit_goes_back_to_the_deepest_snapshot)
+{
+    struct toy *toy = toy_with_state(2, MAX_PAGES, MAX_BUDGET, MAX_SNAPSHOTS);
+    assert_int_equal(pages_reused(toy, 1, 20), 0); /* Leaves snapshots at 4, 16 and 20. */
+    assert_int_equal(pages_reused(toy, 1, 20), 20);
+    assert_int_equal(pages_reused(toy, 1, 19), 16);
+    assert_int_equal(pages_reused(toy, 1, 15), 4);
+    assert_int_equal(pages_reused(toy, 1, 3), 0);
+    assert_int_equal(pages_reused(toy, 1, 30), 20);
+    toy_free(toy);
+}
+
+TEST(a_single_snapshot_goes_to_the_end_of_the_latest_prompt)
+{
+    struct toy *toy = toy_with_state(2, MAX_PAGES, MAX_BUDGET, 1);
+    assert_int_equal(pages_reused(toy, 1, 20), 0);
+    assert_int_equal(pages_reused(toy, 1, 20), 20);
+    assert_int_equal(pages_reused(toy, 2, 5), 0);
+    assert_int_equal(pages_reused(toy, 1, 20), 0); /* Its pages are all still there. */
+    toy_free(toy);
+}
+
+TEST(a_snapshot_is_taken_where_prompts_part)
+{
+    struct toy *toy = toy_with_state(2, MAX_PAGES, MAX_BUDGET, MAX_SNAPSHOTS);
+    for (int32_t i = 0; i < 3; i++) {
+        struct request *request =
+            new_request(toy, 1, (struct request_params){.n_prompt = 600, .max_tokens = 1});
+        request->tokens[3 * PAGE_TOKENS] = i;
+        struct error err;
+        assert_int_equal(page_keys_compute(request->keys, request->tokens, request->n_keys, NULL, &err), 0);
+        assert_true(scheduler_add(toy->scheduler, &request, 1, 1));
+        drain(toy);
+        assert_int_equal(request->n_cached_tokens, i < 2 ? 0 : 3 * PAGE_TOKENS);
+        check_and_release(toy, request);
+    }
+    toy_free(toy);
+}
+
 TEST(prompts_that_arrive_together_compute_their_prefix_once)
 {
     struct toy *toy = toy_new(4, MAX_PAGES, 128);
@@ -412,7 +475,8 @@ TEST(a_million_random_events_keep_the_books_and_the_answers_right)
 {
     uint64_t n_preemptions = 0, n_hit_tokens = 0;
     for (int32_t seed = 0; seed < 20; seed++) {
-        struct toy *toy = toy_new(1 + seed % 7, 4 + seed % 9, (1 + seed % 4) * PAGE_TOKENS);
+        struct toy *toy = toy_with_state(1 + seed % 7, 4 + seed % 9, (1 + seed % 4) * PAGE_TOKENS,
+                                         seed % 2 * (1 + seed % 11));
         simulate(toy, (uint64_t)seed, 50000);
         n_preemptions += scheduler_stats(toy->scheduler).n_preemptions;
         n_hit_tokens += scheduler_stats(toy->scheduler).n_hit_tokens;
@@ -431,6 +495,9 @@ int main(void)
         cmocka_unit_test(only_whole_prompt_pages_are_reused_and_never_the_last_row),
         cmocka_unit_test(the_least_recent_prompt_is_evicted_from_its_end),
         cmocka_unit_test(a_faulty_request_leaves_nothing_in_the_cache),
+        cmocka_unit_test(with_recurrent_state_a_hit_goes_back_to_the_deepest_snapshot),
+        cmocka_unit_test(a_single_snapshot_goes_to_the_end_of_the_latest_prompt),
+        cmocka_unit_test(a_snapshot_is_taken_where_prompts_part),
         cmocka_unit_test(prompts_that_arrive_together_compute_their_prefix_once),
         cmocka_unit_test(requests_that_each_need_the_whole_pool_all_finish),
         cmocka_unit_test(a_crowd_with_repetition_penalties_starts_over_several_steps),

@@ -11,6 +11,10 @@
     "'hidden_size': 4096, 'num_hidden_layers': 32, 'num_attention_heads': 32, 'num_key_value_heads': 2"
 #define LLAMA_NSA "'model_type': 'llama-nsa', 'block_size': 16, 'block_counts': 8, "
 #define FLA_NSA "'model_type': 'nsa', 'head_dim': 64, "
+#define SALA                                                                                                 \
+    MINICPM "'model_type': 'minicpm_sala', 'num_attention_heads': 2, 'head_dim': 64, 'mixer_types': "        \
+            "['minicpm4', 'lightning'], "
+#define BDH "'model_type': 'bdh', 'n_layer': 2, 'n_embd': 6, 'n_head': 2, 'mlp_internal_dim_multiplier': 2, "
 #define COMPRESSED(weights)                                                                                  \
     "'quantization_config': {'quant_method': 'compressed-tensors', 'config_groups': {'g': {'weights': "      \
     "{" weights "}}}}"
@@ -128,6 +132,16 @@ TEST(what_would_give_wrong_tokens_is_refused_by_name)
         {"'model_type': 'nsa'", "head size is 32"},
         {MINICPM "'num_experts': 8", "mixtures of experts"},
         {MINICPM "'scale_emb': null", "scale_emb is missing"},
+        {MINICPM "'mixer_types': []", "mixer_types is not supported"},
+        {SALA "'mixer_types': ['minicpm4']", "all 2 layers"},
+        {SALA "'mixer_types': ['minicpm4', 'mamba']", "mamba"},
+        {SALA "'num_attention_heads': 3", "a power of two"},
+        {SALA "'lightning_nkv': 1", "lightning_nkv"},
+        {SALA "'lightning_scale': '1'", "lightning_scale"},
+        {BDH "'n_layer': null", "n_layer is missing"},
+        {BDH "'n_head': 4", "a multiple of 2 * n_head"},
+        {BDH "'mlp_internal_dim_multiplier': 1e9", "mlp_internal_dim_multiplier"},
+        {BDH "'rotary_embedding': 'yarn'", "rope, pope or alibi"},
         {"'head_dim': 96", "head size is 96"},
         {"'num_attention_heads': 17, 'head_dim': 64", "17 query heads share"},
         {"'num_key_value_heads': 2", "multiple of num_key_value_heads"},
@@ -287,8 +301,11 @@ TEST(published_minicpm_configs)
     assert_float_equal(config.info.sampling.top_p, 0.8, 1e-7);
 
     snprintf(path, sizeof path, "%s/models/MiniCPM-SALA", data);
-    assert_refused(model_config_read(&config, path, &(struct model_options){0}, &err), &err,
-                   "MiniCPMSALAForCausalLM");
+    assert_int_equal(model_config_read(&config, path, &(struct model_options){0}, &err), 0);
+    assert_int_equal(attention_of(&config, 8)->backend, BACKEND_LINEAR);
+    assert_int_equal(attention_of(&config, 8)->n_kv_heads, 32);
+    assert_int_equal(attention_of(&config, 9)->backend, BACKEND_INFLLM_V2);
+    assert_true(config.hybrid.softmax_without_rope && config.hybrid.linear_rope && !config.tied_head);
 }
 
 int main(void)

@@ -66,7 +66,6 @@ TEST(bad_headers_are_refused)
         {"{'a': 1}", "tensor a: it has no dtype"},
         {"{" TENSOR("a", "I32", "2", "0, 8") "}", "dtype I32 is not supported"},
         {"{" TENSOR("a", "F8_E5M2", "8", "0, 8") "}", "F8_E5M2"},
-        {"{" TENSOR("a", "F32", "1, 1, 1, 2", "0, 8") "}", "its shape"},
         {"{" TENSOR("a", "F32", "65536, 65536, 0", "0, 0") "}", "its shape"},
         {"{" TENSOR("a", "F32", "-1, -2", "0, 8") "}", "its shape"},
         {"{" TENSOR("a", "F32", "4294967298", "0, 8") "}", "its shape"},

@@ -60,14 +60,16 @@ static void check_model(void **state)
     *strrchr(path, '/') = '\0';
 
     int n_failures = check_cases(path, file, QUANTIZATION_NONE);
-    n_failures += check_cases(path, file, QUANTIZATION_FP8);
+    if (json_object_get(file, "tolerance_fp8"))
+        n_failures += check_cases(path, file, QUANTIZATION_FP8);
     json_decref(file);
     assert_int_equal(n_failures, 0);
 }
 
 int main(void)
 {
-    static char *const names[] = {"llama", "qwen2", "qwen3", "qwen3-fp8", "minicpm4", "nsa", "llama-nsa"};
+    static char *const names[] = {"llama",        "qwen2", "qwen3",           "qwen3-fp8", "minicpm4",
+                                  "minicpm-sala", "bdh",   "bdh-shakespeare", "nsa",       "llama-nsa"};
     struct CMUnitTest tests[ARRAY_LEN(names)];
     for (size_t i = 0; i < ARRAY_LEN(names); i++)
         tests[i] = (struct CMUnitTest){.name = names[i], .test_func = check_model, .initial_state = names[i]};

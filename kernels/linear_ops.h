@@ -1,0 +1,79 @@
+/* The operations of linear attention, and of the layers around it. The rules of ops.h apply. */
+#pragma once
+#include "kernels/tensors.h"
+
+/* A vector for each row and head. Strides are in elements. */
+struct heads {
+    void *data;
+    int32_t row_stride;
+    int32_t head_stride; /* 0 gives all heads the same vector. */
+};
+
+enum feature_map { FEATURE_IDENTITY, FEATURE_RELU, FEATURE_RELU_PLUS_ONE };
+
+/* Which tokens a row sees, besides all that came before the batch. */
+enum linear_span {
+    SPAN_CAUSAL, /* The earlier rows of its sequence, and itself. */
+    SPAN_PAST,   /* The earlier rows alone. */
+    SPAN_ALL,    /* All rows of its sequence in the batch. There is no decay. */
+};
+
+struct linear_form {
+    enum dtype type; /* Of q, k, v and out: fp32, or bf16 with strides that are multiples of 8. */
+    int32_t n_heads, key_dim, value_dim;
+    enum feature_map feature_map;
+    enum linear_span span;
+    bool normalised; /* Then value_dim is at most MAX_NORMALISED_DIM. */
+    float eps, scale;
+};
+
+enum { MAX_NORMALISED_DIM = 4096 };
+
+/* One sequence's fp32 state in all heads. Its inner order is the device's own. */
+static inline size_t linear_state_size_bytes(const struct linear_form *form)
+{
+    const size_t n_columns = (size_t)ROUND_UP(form->value_dim, 64) + (form->normalised ? 64 : 0);
+    return (size_t)form->n_heads * (size_t)form->key_dim * n_columns * sizeof(float);
+}
+
+/* With f the feature map, and w(t, j) = exp(-slope (t - j)) f(q_t) . f(k_j) over the j that row t sees:
+ *   out_t = scale * sum of w(t, j) v_j,   divided by (sum of w(t, j) + eps) if normalised.
+ * A sequence whose cache_lens is 0 starts from nothing, whatever its slot holds. No page is used. */
+struct linear_attention_params {
+    struct heads out, q, k, v; /* out overlaps none of the others. */
+    void *state;               /* In and out: linear_state_size_bytes() for each slot. */
+    const float *slopes;       /* [n_heads], none negative; or NULL for no decay. */
+    struct batch batch;
+    struct linear_form form;
+    void *workspace; /* linear_attention_workspace_bytes() */
+};
+
+/* What linear attention is measured against: softmax attention at scale 1 / sqrt(head_dim), in which every
+ * token of one head sees all others. */
+struct full_softmax_params {
+    float *out;
+    const float *q, *k, *v; /* All four are [n_tokens][head_dim]. */
+    int32_t n_tokens, head_dim;
+};
+
+/* Normalises and rotates the heads of q and k in place, as prepare() does on their way to a cache. */
+struct rotate_heads_params {
+    struct activations qkv;   /* bf16. Queries start at column 0. */
+    const int32_t *positions; /* [n_rows], from upload(). */
+    int32_t n_rows, k_column, n_heads;
+    int32_t head_dim; /* 64 or 128. */
+    const float *q_norm, *k_norm;
+    float norm_eps;
+    const float *inv_freq;
+    float rope_scale;
+};
+
+/* out = sigmoid(gates) * in, or with a weight: sigmoid(gates) * weight * in / sqrt(mean(in^2) + eps) */
+struct gate_params {
+    struct activations out;       /* bf16 or FP8. */
+    struct activations in, gates; /* bf16. */
+    const float *weight;          /* [width], or NULL. */
+    int32_t n_rows;
+    int32_t width; /* A multiple of 8. */
+    float eps;
+};
