@@ -46,7 +46,7 @@ static void prepare_row(const struct cpu_loops *loops, const struct prepare_para
 {
     const int32_t position = p->batch.positions[row], head_dim = p->cache.head_dim;
     const int32_t block = position / PAGE_TOKENS, token = position % PAGE_TOKENS;
-    struct rotation angles;
+    struct rotation angles = {0};
     const struct rotation *rotation = make_rotation(&angles, p, position);
 
     float x[MAX_DEPTH];
@@ -126,7 +126,7 @@ static void rotate_task(const void *context, int64_t row)
 {
     const struct job *job = context;
     const struct prepare_params *p = job->params;
-    struct rotation angles;
+    struct rotation angles = {0};
     const struct rotation *rotation = make_rotation(&angles, p, p->batch.positions[row]);
     for (int32_t h = 0; h < 2 * p->n_heads; h++) {
         const bool is_key = h >= p->n_heads;

@@ -7,7 +7,8 @@
 #define LAYER_NORM_EPS 1e-5f
 
 enum {
-    MAX_LATENTS = 1 << 18,     /* In all heads. With the largest hidden size, a tensor has 2^30 values. */
+    MAX_LATENTS = 1 << 18, /* In all heads. With the largest hidden size, a tensor has 2^30 values. */
+    MAX_MULTIPLIER = 1 << 14,
     DEFAULT_MAX_LEN = 1 << 20, /* The model has no limit, but the engine's tables need one. */
 };
 
@@ -40,8 +41,9 @@ void bdh_read_config(struct model_config *out, const struct fields *config,
     out->bdh.threshold = field_number(config, "relu_threshold", -1e6, 1e6, 0);
 
     int32_t n_heads = field_int(config, "n_head", 1, MAX_HEADS, FIELD_REQUIRED);
-    int32_t n_latents = out->hidden_size * field_int(config, "mlp_internal_dim_multiplier", 1,
-                                                     MAX_LATENTS / out->hidden_size, FIELD_REQUIRED);
+    int32_t n_latents =
+        out->hidden_size * field_int(config, "mlp_internal_dim_multiplier", 1,
+                                     MIN(MAX_LATENTS / out->hidden_size, MAX_MULTIPLIER), FIELD_REQUIRED);
     out->attention = (struct attention_config){
         .backend = field_bool(config, "normalize_attention", false) ? BACKEND_BDH_NORMALISED : BACKEND_BDH,
         .n_heads = n_heads,

@@ -332,15 +332,15 @@ static void read_hybrid(struct model_config *out, const struct fields *config)
     if (out->qkv_bias)
         fields_fail(config, "attention_bias is not supported with lightning layers");
     const char *scale = field_string(config, "lightning_scale", "1/sqrt(d)");
-    if (strcmp(scale, "1/sqrt(d)") != 0 && strcmp(scale, "1/d") != 0)
-        fields_fail(config, "lightning_scale is \"%s\", but must be 1/sqrt(d) or 1/d", scale);
+    if (!is(scale, "1/sqrt(d)") && !is(scale, "1/d"))
+        fields_fail(config, "lightning_scale must be \"1/sqrt(d)\" or \"1/d\"");
 
     hybrid->linear = (struct attention_config){
         .backend = BACKEND_LINEAR,
         .n_heads = n_heads,
         .n_kv_heads = n_heads,
         .head_dim = head_dim,
-        .linear_scale = 1 / (strcmp(scale, "1/d") == 0 ? head_dim : sqrt(head_dim)),
+        .linear_scale = 1 / (is(scale, "1/d") ? head_dim : sqrt(head_dim)),
     };
     hybrid->linear_rope = field_bool(config, "lightning_use_rope", true);
     hybrid->linear_qk_norm = field_bool(config, "qk_norm", true);

@@ -94,7 +94,7 @@ def linear_cases(tiny: bool) -> Iterator[Case]:
     ]:
         peer = partial(linear.fla, problem) if find_spec("fla") and not tiny else None
         yield Case(f"linear/{name}/{problem.n_rows}", unit, partial(linear.ours, problem), peer, peer_name)
-    for n in [16, 512] if tiny else [16, 64, 128, 256, 512, 2048, 8192, 32768]:
+    for n in [8, 16, 32, 64, 128, 256, 512, 2048] + ([] if tiny else [8192, 32768]):
         yield Case(
             f"linear/normalised/{n}", "us", partial(linear.normalised, n), partial(linear.softmax, n), SOFTMAX
         )

@@ -32,6 +32,11 @@ def test_curves_end_in_their_values():
     assert {"sparse 3.00 ms", "dense 9.00 ms"} <= set(pictures["time-per-token"].itertext())
 
 
+def test_logarithmic_curves_end_in_their_values():
+    pictures = draw(timed("linear/normalised/512", 30, 700), timed("linear/normalised/8", 2, 1))
+    assert {"linear 30.0 µs", "softmax 700 µs", "1,000"} <= set(pictures["linear-crossover"].itertext())
+
+
 def test_quality_needs_the_dense_record():
     assert not draw(scored("recall/6", 0.1, 0))
     assert draw(scored("recall/6", 0.1, 0), scored("recall/dense", None, 1)).keys() == {"quality"}

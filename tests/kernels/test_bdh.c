@@ -133,8 +133,8 @@ static void test_layer_norm(const void *argument)
 }
 
 struct aligned_case {
-    enum case_size size;
     const char *name;
+    enum case_size size;
     enum latent_rotation rotation;
     int32_t n_heads, dim, value_dim;
     bool has_slopes;
@@ -273,13 +273,13 @@ static void test_aligned(const void *argument)
 }
 
 static const struct aligned_case aligned_cases[] = {
-    {SMALL, "original-rope", LATENT_ROPE, 2, 8, 6, false, 0, {{6}, 0}},
-    {SMALL, "original-pope", LATENT_POPE, 2, 8, 6, false, 0, {{6}, 0}},
-    {SMALL, "alibi", LATENT_ALIBI, 2, 9, 270, true, 0, {{63, 1}, 3}},
-    {SMALL, "small-blocks", LATENT_POPE, 2, 40, 6, true, 3, {{70, 5}, 2}},
-    {SMALL, "large-blocks", LATENT_ROPE, 1, 16, 20, true, 64, {{330}, 1}},
-    {MEDIUM, "wide", LATENT_ROPE, 2, 1024, 256, false, 0, {{200, 65}, 2}},
-    {GPU_ONLY, "long", LATENT_POPE, 4, 128, 128, true, 100, {{3000}, 2}},
+    {"original-rope", SMALL, LATENT_ROPE, 2, 8, 6, false, 0, {{6}, 0}},
+    {"original-pope", SMALL, LATENT_POPE, 2, 8, 6, false, 0, {{6}, 0}},
+    {"alibi", SMALL, LATENT_ALIBI, 2, 9, 270, true, 0, {{63, 1}, 3}},
+    {"small-blocks", SMALL, LATENT_POPE, 2, 40, 6, true, 3, {{70, 5}, 2}},
+    {"large-blocks", SMALL, LATENT_ROPE, 1, 16, 20, true, 64, {{330}, 1}},
+    {"wide", MEDIUM, LATENT_ROPE, 2, 1024, 256, false, 0, {{200, 65}, 2}},
+    {"long", GPU_ONLY, LATENT_POPE, 4, 128, 128, true, 100, {{3000}, 2}},
 };
 
 void add_bdh_cases(void)

@@ -5,8 +5,8 @@
 #include "tests/kernels/sequences.h"
 
 struct linear_case {
-    enum case_size size;
     const char *name;
+    enum case_size size;
     struct linear_form form;
     bool decays, shares_values;
     struct sequences sequences;
@@ -148,39 +148,39 @@ static void test_linear(const void *argument)
     }
 
 static const struct linear_case linear_cases[] = {
-    {SMALL, "lightning/64", LIGHTNING(2, 64), true, false, {{1, 64, 65, 600}, 2}},
-    {SMALL, "lightning/128", LIGHTNING(2, 128), true, false, {{63, 330}, 2}},
-    {SMALL, "lightning/no-decay", LIGHTNING(1, 64), false, false, {{130}, 1}},
-    {SMALL, "bf16/40", LIGHTNING(2, 40), true, false, {{70, 3}, 1}},
-    {SMALL,
-     "normalised/causal",
+    {"lightning/64", SMALL, LIGHTNING(2, 64), true, false, {{1, 64, 65, 600}, 2}},
+    {"lightning/128", SMALL, LIGHTNING(2, 128), true, false, {{63, 330}, 2}},
+    {"lightning/no-decay", SMALL, LIGHTNING(1, 64), false, false, {{130}, 1}},
+    {"bf16/40", SMALL, LIGHTNING(2, 40), true, false, {{70, 3}, 1}},
+    {"normalised/causal",
+     SMALL,
      NORMALISED(DTYPE_F32, 64, FEATURE_RELU_PLUS_ONE, SPAN_CAUSAL, 0),
      false,
      false,
      {{140, 5}, 2}},
-    {SMALL,
-     "normalised/all",
+    {"normalised/all",
+     SMALL,
      NORMALISED(DTYPE_F32, 20, FEATURE_RELU_PLUS_ONE, SPAN_ALL, 0),
      false,
      false,
      {{1, 130, 2, 3}, 0}},
-    {SMALL,
-     "normalised/relu",
+    {"normalised/relu",
+     SMALL,
      NORMALISED(DTYPE_BF16, 32, FEATURE_RELU, SPAN_ALL, 1e-15f),
      false,
      false,
      {{70}, 0}},
-    {SMALL,
-     "normalised/past",
+    {"normalised/past",
+     SMALL,
      NORMALISED(DTYPE_F32, 3, FEATURE_RELU, SPAN_PAST, 1e-6f),
      true,
      false,
      {{129, 1, 1, 70}, 9}},
-    {SMALL, "bdh/150", BDH(2, 150, 70), true, true, {{131, 7}, 2}},
-    {MEDIUM, "lightning/heads", LIGHTNING(32, 128), true, false, {{300, 17}, 2}},
-    {MEDIUM, "bdh/2048", BDH(2, 2048, 256), false, true, {{200}, 2}},
-    {GPU_ONLY, "lightning/long", LIGHTNING(4, 128), true, false, {{8200, 2049, 64}, 3}},
-    {GPU_ONLY, "bdh/8192", BDH(4, 8192, 256), false, true, {{600, 70}, 2}},
+    {"bdh/150", SMALL, BDH(2, 150, 70), true, true, {{131, 7}, 2}},
+    {"lightning/heads", MEDIUM, LIGHTNING(32, 128), true, false, {{300, 17}, 2}},
+    {"bdh/2048", MEDIUM, BDH(2, 2048, 256), false, true, {{200}, 2}},
+    {"lightning/long", GPU_ONLY, LIGHTNING(4, 128), true, false, {{8200, 2049, 64}, 3}},
+    {"bdh/8192", GPU_ONLY, BDH(4, 8192, 256), false, true, {{600, 70}, 2}},
 };
 
 /* A sequence's last page is loaded with rows of the next one, which here are NaN. */
