@@ -329,10 +329,8 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS_PER_SM)
 {
     auto &shared = shared_memory<typename S::shared>();
     const int warpgroup = warp_index() / 4, n_tokens = min(S::TOKENS, p.n_rows - int(blockIdx.y) * S::TOKENS);
-    /* The sums take the ring's place, so every block must be done with that before any are sent. */
-    const auto leave_ring = [] { gridDim.x == 1 ? __syncthreads() : cluster_sync_relaxed(); };
     if (threadIdx.x == MATH_THREADS) {
-        shared.summed.init(1 + MATH_THREADS / 32);
+        shared.summed.init(1);
         shared.ring.init(MATH_THREADS / 32);
     }
     __syncthreads();
@@ -340,7 +338,9 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS_PER_SM)
         if (lane_index() == 0)
             load_cuts<S>(shared, p, in, plan);
         __syncwarp();
-        return leave_ring();
+        if (gridDim.x > 1)
+            cluster_sync_relaxed();
+        return;
     }
 
     if (threadIdx.x == 0)
@@ -349,11 +349,12 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS_PER_SM)
     const finisher<S> finish(p, mine);
     cut_math<S> math;
     math.run(shared, p, mine, warpgroup);
-    leave_ring();
+
+    /* The sums take the ring's place, so every block must be done with that before any are sent. */
+    gridDim.x > 1 ? cluster_sync_relaxed() : barrier_sync(1, MATH_THREADS);
     send_sums<S>(shared, math.total, mine, plan.n_cuts, n_tokens, warpgroup);
-    __syncwarp();
-    if (lane_index() == 0)
-        shared.summed.arrive();
+    if constexpr (S::NARROW) /* Only there do sums pass between a block's own threads. */
+        barrier_sync(1, MATH_THREADS);
     shared.summed.wait(0);
     finish.run(shared, p, mine, plan.n_cuts, n_tokens, warpgroup);
 }
