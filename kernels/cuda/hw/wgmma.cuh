@@ -56,16 +56,16 @@ __device__ __forceinline__ void pin_registers(uint32_t (&fragments)[Count][4])
         asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
 }
 
-/* Overloads on the size of d, for N = 8, 16, 32, 64 and 128:
+/* Overloads on the size of d, for N = 8, 16, 32, 64 and 128. `accumulate` must be known at compile time.
  *   wgmma_fp8(d, a, b, accumulate), wgmma_bf16(d, a, b, accumulate)   both tiles have K along their rows
  *   wgmma_bf16_registers<Transposed>(d, a, b, accumulate)             a is a fragment as for mma_bf16();
  *                                                                     a transposed b has N along its rows */
 // clang-format off
-#define WGMMA_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define WGMMA_D8(i) WGMMA_D4(i), WGMMA_D4((i) + 4)
-#define WGMMA_D16(i) WGMMA_D8(i), WGMMA_D8((i) + 8)
-#define WGMMA_D32(i) WGMMA_D16(i), WGMMA_D16((i) + 16)
-#define WGMMA_D64(i) WGMMA_D32(i), WGMMA_D32((i) + 32)
+#define WGMMA_D4(C, i) C(d[i]), C(d[(i) + 1]), C(d[(i) + 2]), C(d[(i) + 3])
+#define WGMMA_D8(C, i) WGMMA_D4(C, i), WGMMA_D4(C, (i) + 4)
+#define WGMMA_D16(C, i) WGMMA_D8(C, i), WGMMA_D8(C, (i) + 8)
+#define WGMMA_D32(C, i) WGMMA_D16(C, i), WGMMA_D16(C, (i) + 16)
+#define WGMMA_D64(C, i) WGMMA_D32(C, i), WGMMA_D32(C, (i) + 32)
 #define WGMMA_R4 "%0, %1, %2, %3"
 #define WGMMA_R8 WGMMA_R4 ", %4, %5, %6, %7"
 #define WGMMA_R16 WGMMA_R8 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -73,43 +73,41 @@ __device__ __forceinline__ void pin_registers(uint32_t (&fragments)[Count][4])
 #define WGMMA_R64 WGMMA_R32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-/* COUNT accumulators come first, so the other operands are numbered I0 = COUNT, I1 = COUNT + 1 and so on. */
-#define WGMMA_TEXT(N, COUNT, KIND, ACCUMULATE, SOURCES, MODIFIERS) \
-    "{ .reg .pred p; setp.ne.b32 p, %" #ACCUMULATE ", 0;\n" \
-    "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" WGMMA_R##COUNT "}, " SOURCES ", p, 1, 1" MODIFIERS "; }"
-#define WGMMA_DEFINE(N, COUNT, I1, I2, I3, I4, I5, I6) \
-    __device__ __forceinline__ void wgmma_fp8(float (&d)[COUNT], wgmma_tile a, wgmma_tile b, bool accumulate) \
+/* Without `accumulate`, d is declared a pure output. As an input too, an uninitialised d makes two products
+ * share their PTX registers, and ptxas 13.0 then drops the first one. */
+#define WGMMA_ISSUE(N, COUNT, KIND, SOURCES, MODIFIERS, ...) \
+    if (accumulate) \
+        asm volatile(WGMMA_TEXT(N, COUNT, KIND, SOURCES ", 1", MODIFIERS) \
+                     : WGMMA_D##COUNT("+f", 0) : __VA_ARGS__); \
+    else \
+        asm volatile(WGMMA_TEXT(N, COUNT, KIND, SOURCES ", 0", MODIFIERS) \
+                     : WGMMA_D##COUNT("=f", 0) : __VA_ARGS__)
+#define WGMMA_TEXT(N, COUNT, KIND, SOURCES, MODIFIERS) \
+    "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" WGMMA_R##COUNT "}, " SOURCES ", 1, 1" MODIFIERS ";"
+
+/* COUNT accumulators come first, so the other operands are numbered COUNT, I1 = COUNT + 1 and so on. */
+#define WGMMA_DEFINE(N, COUNT, I1, I2, I3, I4, I5) \
+    __device__ __forceinline__ void wgmma_fp8(float (&d)[COUNT], wgmma_tile a, wgmma_tile b, \
+                                              bool accumulate) \
     { \
-        asm volatile(WGMMA_TEXT(N, COUNT, "k32.f32.e4m3.e4m3", COUNT, "%" #I1 ", %" #I2, "") \
-                     : WGMMA_D##COUNT(0) : "r"(int(accumulate)), "l"(a.bits), "l"(b.bits)); \
+        WGMMA_ISSUE(N, COUNT, "k32.f32.e4m3.e4m3", "%" #COUNT ", %" #I1, "", "l"(a.bits), "l"(b.bits)); \
     } \
-    __device__ __forceinline__ void wgmma_bf16(float (&d)[COUNT], wgmma_tile a, wgmma_tile b, bool accumulate) \
+    __device__ __forceinline__ void wgmma_bf16(float (&d)[COUNT], wgmma_tile a, wgmma_tile b, \
+                                               bool accumulate) \
     { \
-        asm volatile(WGMMA_TEXT(N, COUNT, "k16.f32.bf16.bf16", COUNT, "%" #I1 ", %" #I2, ", 0, 0") \
-                     : WGMMA_D##COUNT(0) : "r"(int(accumulate)), "l"(a.bits), "l"(b.bits)); \
-    } \
-    __device__ __forceinline__ void wgmma_fp8_registers(float (&d)[COUNT], const uint32_t (&a)[4], \
-                                                        wgmma_tile b, bool accumulate) \
-    { \
-        asm volatile(WGMMA_TEXT(N, COUNT, "k32.f32.e4m3.e4m3", COUNT, \
-                                "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5, "") \
-                     : WGMMA_D##COUNT(0) \
-                     : "r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits)); \
+        WGMMA_ISSUE(N, COUNT, "k16.f32.bf16.bf16", "%" #COUNT ", %" #I1, ", 0, 0", "l"(a.bits), "l"(b.bits)); \
     } \
     template <bool Transposed> \
     __device__ __forceinline__ void wgmma_bf16_registers(float (&d)[COUNT], const uint32_t (&a)[4], \
                                                          wgmma_tile b, bool accumulate) \
     { \
-        asm volatile(WGMMA_TEXT(N, COUNT, "k16.f32.bf16.bf16", COUNT, \
-                                "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5, ", %" #I6) \
-                     : WGMMA_D##COUNT(0) \
-                     : "r"(int(accumulate)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), \
-                       "n"(int(Transposed))); \
+        WGMMA_ISSUE(N, COUNT, "k16.f32.bf16.bf16", "{%" #COUNT ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #I4, \
+                    ", %" #I5, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "n"(int(Transposed))); \
     }
 
-WGMMA_DEFINE(8, 4, 5, 6, 7, 8, 9, 10)
-WGMMA_DEFINE(16, 8, 9, 10, 11, 12, 13, 14)
-WGMMA_DEFINE(32, 16, 17, 18, 19, 20, 21, 22)
-WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37, 38)
-WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69, 70)
+WGMMA_DEFINE(8, 4, 5, 6, 7, 8, 9)
+WGMMA_DEFINE(16, 8, 9, 10, 11, 12, 13)
+WGMMA_DEFINE(32, 16, 17, 18, 19, 20, 21)
+WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37)
+WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69)
 // clang-format on
