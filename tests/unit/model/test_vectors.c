@@ -68,8 +68,12 @@ static void check_model(void **state)
 
 int main(void)
 {
-    static char *const names[] = {"llama",        "qwen2", "qwen3",           "qwen3-fp8", "minicpm4",
-                                  "minicpm-sala", "bdh",   "bdh-shakespeare", "nsa",       "llama-nsa"};
+    static char *const names[] = {
+        "llama",        "qwen2", "qwen3",           "qwen3-fp8", "minicpm4", "nsa", "llama-nsa",
+#ifndef __SANITIZE_ADDRESS__ /* Too slow there, and the tests over HTTP run them as well. */
+        "minicpm-sala", "bdh",   "bdh-shakespeare",
+#endif
+    };
     struct CMUnitTest tests[ARRAY_LEN(names)];
     for (size_t i = 0; i < ARRAY_LEN(names); i++)
         tests[i] = (struct CMUnitTest){.name = names[i], .test_func = check_model, .initial_state = names[i]};
