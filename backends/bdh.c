@@ -1,7 +1,7 @@
 /* BDH's two attentions. In both, a token's latents are its query and its key, and it does not see itself.
  * The plain one folds the past into a state; the normalised one has to keep it in pages. */
-#include "backends/arena.h"
 #include "backends/paged.h"
+#include "base/arena.h"
 
 static int32_t key_dim(const struct attention_config *config)
 {

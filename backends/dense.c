@@ -1,6 +1,6 @@
 /* Dense attention: every token sees all of its past. */
-#include "backends/arena.h"
 #include "backends/paged.h"
+#include "base/arena.h"
 
 struct workspace {
     void *q, *attend;

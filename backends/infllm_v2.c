@@ -2,8 +2,8 @@
  *
  * A layer's memory is all its KV pages, then all its pooled keys. To select before RoPE, a second set of KV
  * pages lies between them, unrotated, and the pooled keys are theirs. */
-#include "backends/arena.h"
 #include "backends/paged.h"
+#include "base/arena.h"
 
 struct workspace {
     void *q, *unrotated_q, *scores;

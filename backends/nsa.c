@@ -2,8 +2,8 @@
  * favour, and over the latest tokens.
  *
  * A layer's memory is all its KV pages, then all its pages of compressed windows. */
-#include "backends/arena.h"
 #include "backends/paged.h"
+#include "base/arena.h"
 
 struct workspace {
     void *q, *branches;

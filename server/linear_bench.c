@@ -1,6 +1,6 @@
 #include "server/linear_bench.h"
 
-#include "backends/arena.h"
+#include "base/arena.h"
 #include "server/loader.h"
 
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* bdh: the Dragon Hatchling, the one family that is no decoder with SwiGLU.
  * All its layers share their weights, and it runs in fp32 on every device. */
 #pragma once
-#include "backends/arena.h"
+#include "base/arena.h"
 #include "server/model/fields.h"
 #include "server/model/model.h"
 

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <errno.h>
 
-#include "backends/arena.h"
+#include "base/arena.h"
 #include "server/model/internal.h"
 
 /* Memory */

@@ -27,8 +27,8 @@ void nsa_config_respell(const struct fields *config)
 
     const int32_t hidden = field_int(config, "hidden_size", 1, MAX_NORM_WIDTH, 2048);
     const int32_t usual = (int32_t)(hidden * field_number(config, "hidden_ratio", 1e-3, 1e3, 4) * 2 / 3);
-    set(config, "intermediate_size",
-        field_int(config, "intermediate_size", 1, INT32_MAX, ROUND_UP(usual, 256)));
+    const int32_t rounded = ROUND_UP(usual, 256);
+    set(config, "intermediate_size", field_int(config, "intermediate_size", 1, INT32_MAX, rounded));
     if (field_value(config, "attnres_block_size"))
         fields_fail(config, "attnres_block_size is not supported");
 }

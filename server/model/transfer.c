@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/arena.h"
+#include "base/arena.h"
 #include "base/buffer.h"
 #include "kernels/draw.h"
 #include "kernels/numeric.h"

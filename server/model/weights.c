@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/arena.h"
+#include "base/arena.h"
 #include "base/buffer.h"
 #include "server/model/transfer.h"
 
