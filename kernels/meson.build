@@ -1,11 +1,13 @@
 subdir('cpu')
 subdir('cuda')
+subdir('training')
 
 kernels_dep = declare_dependency(dependencies: [cpu_kernels_dep, cuda_kernels_dep])
 
-# The devices for ctypes. Everything else is reached through their tables.
+# For ctypes: the devices, whose operations are reached through their tables, and the module for training.
 libskim = shared_library('skim',
-  link_whole: cpu_kernels,
+  link_whole: [cpu_kernels, host_training],
+  link_with: cuda_training,
   dependencies: kernels_dep,
   link_args: [
     '-Wl,--undefined=cuda_device_open',

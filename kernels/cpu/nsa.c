@@ -6,10 +6,11 @@
 
 /* Compression */
 
-void nsa_turn(float *x, const struct nsa_compress_params *p, int32_t position, float scale)
+void nsa_turn(float *x, const float *inv_freq, int head_dim, int32_t position, float scale)
 {
-    for (int i = 0, half = p->cache.tokens.head_dim / 2; i < half; i++) {
-        const float angle = (float)position * p->inv_freq[i], first = x[i], second = x[i + half];
+    assert(head_dim == 64 || head_dim == 128);
+    for (int i = 0, half = head_dim / 2; i < half; i++) {
+        const float angle = (float)position * inv_freq[i], first = x[i], second = x[i + half];
         const float cosine = cosf(angle) * scale, sine = sinf(angle) * scale;
         x[i] = first * cosine - second * sine;
         x[i + half] = second * cosine + first * sine;
@@ -26,7 +27,7 @@ void nsa_window_input(float *x, const struct nsa_compress_params *p, const struc
                                   : page_keys(head, block)[i * PAGE_TOKENS + token]);
     if (half || !p->shape.learned)
         return;
-    nsa_turn(x, p, -position, 1 / p->rope_scale);
+    nsa_turn(x, p->inv_freq, head_dim, -position, 1 / p->rope_scale);
     const float *bias =
         p->weights.position_bias + (head->kv_head * p->shape.window_tokens + place) * head_dim;
     for (int i = 0; i < head_dim; i++)
@@ -38,7 +39,7 @@ static void compress_window(const struct cpu_loops *loops, const struct nsa_comp
 {
     const int32_t head_dim = head->cache->head_dim, n_tokens = p->shape.window_tokens;
     const uint16_t *weights = half ? p->weights.values : p->weights.keys;
-    float sums[MAX_DEPTH] = {0}, x[MAX_DEPTH];
+    float sums[MAX_DEPTH] = {0}, x[MAX_DEPTH] = {0};
     for (int32_t place = 0; place < n_tokens; place++) {
         nsa_window_input(x, p, head, half, end - n_tokens + place, place);
         for (int i = 0; !p->shape.learned && i < head_dim; i++)
@@ -51,7 +52,7 @@ static void compress_window(const struct cpu_loops *loops, const struct nsa_comp
         }
     }
     if (p->shape.learned && half == 0)
-        nsa_turn(sums, p, end - n_tokens, p->rope_scale);
+        nsa_turn(sums, p->inv_freq, head_dim, end - n_tokens, p->rope_scale);
     uint16_t *windows = p->cache.windows;
     loops->narrow(windows + window_offset(&p->shape, head, end / p->shape.window_stride - 1, half),
                   DTYPE_BF16, sums, head_dim, 1);

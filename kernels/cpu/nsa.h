@@ -34,7 +34,7 @@ void nsa_walk(const struct nsa_attend_params *p, const struct tile *tile, enum n
 float nsa_gate(const struct nsa_attend_params *p, int32_t row, int32_t head, enum nsa_branch branch);
 
 /* RoPE in place. A negated position turns x back. */
-void nsa_turn(float *x, const struct nsa_compress_params *p, int32_t position, float scale);
+void nsa_turn(float *x, const float *inv_freq, int head_dim, int32_t position, float scale);
 
 /* A token's key (half 0) or value (half 1) as compression takes it, at `place` in its window. */
 void nsa_window_input(float *x, const struct nsa_compress_params *p, const struct head_pages *head, int half,

@@ -1,4 +1,4 @@
-"""kernels/tensors.h, ops.h and device.h in ctypes, as far as the benchmarks use them.
+"""The headers of kernels/ in ctypes, as far as the benchmarks use them.
 
 A class is the C struct of the same name in snake case. test_abi.py holds them against the compiler.
 """
@@ -26,7 +26,7 @@ FINE_PER_PAGE = 4
 SCALE_GROUP = 128
 MAX_GQA_GROUP = 16
 MAX_TOP_LOGPROBS = 20
-DTYPE_BF16, DTYPE_F32, DTYPE_FP8 = 0, 2, 3
+DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_FP8 = 0, 1, 2, 3
 ROWS_PREFILL, ROWS_DECODE = 0, 1
 GEMM_PLAIN, GEMM_SWIGLU = 0, 1
 SPARSE_ORDER_AUTO, SPARSE_ORDER_QUERY, SPARSE_ORDER_FSA = 0, 1, 2
@@ -215,6 +215,38 @@ class LinearAttentionParams(Struct):
         (Batch, "batch"),
         (LinearForm, "form"),
         (c_void_p, "workspace"),
+    )
+
+
+class NsaShape(Struct):
+    _fields_ = fields(
+        (c_int32, "window_tokens window_stride block_tokens topk init_blocks local_blocks sliding_keys"),
+        (c_bool, "learned gate_per_head"),
+    )
+
+
+class NsaModuleConfig(Struct):
+    _fields_ = fields(
+        (c_size_t, "size_bytes"),
+        (c_void_p, "inv_freq"),
+        (c_int32, "type hidden_size n_heads n_kv_heads head_dim"),
+        (NsaShape, "shape"),
+        (c_int32, "order chunk_rows"),
+    )
+
+
+class NsaParameters(Struct):
+    _fields_ = fields(
+        (c_void_p, "proj_q proj_k proj_v proj_o gate compress_key compress_value intra_block_pe")
+    )
+
+
+class NsaPass(Struct):
+    _fields_ = fields(
+        (c_void_p, "x"),
+        (NsaParameters, "parameters"),
+        (c_void_p, "saved workspace chosen"),
+        (c_bool, "keep_chosen"),
     )
 
 

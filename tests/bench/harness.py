@@ -74,30 +74,30 @@ class Harness:
         self.settings, self.shape, self.device = settings, settings.shape, settings.device
         self.on_gpu = self.device == "cuda"
         self.sharing_notes: dict[int, str] = {}  # By length, to spare later cases a prefill.
-        library = ctypes.CDLL(str(BUILD / "kernels/libskim.so"))
-        self._handle, err = ctypes.POINTER(abi.Device)(), abi.Error()
-        out = ctypes.byref(self._handle)
+        self.library = library = ctypes.CDLL(str(BUILD / "kernels/libskim.so"))
+        self.handle, err = ctypes.POINTER(abi.Device)(), abi.Error()
+        out = ctypes.byref(self.handle)
         if self.on_gpu:
             status = library.cuda_device_open(out, 0, ctypes.byref(err))
         else:
             status = library.cpu_device_open(out, ctypes.byref(err))
         if status:
             raise RuntimeError(err.message.decode())
-        self.ops = self._handle.contents.ops.contents
-        self.card: str = self._handle.contents.name.decode()
+        self.ops = self.handle.contents.ops.contents
+        self.card: str = self.handle.contents.name.decode()
         if self.on_gpu:
             library.cuda_device_stream.restype = ctypes.c_void_p
-            self._stream = torch.cuda.ExternalStream(library.cuda_device_stream(self._handle))  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.ExternalStream(library.cuda_device_stream(self.handle))  # type: ignore[no-untyped-call]
             torch.cuda.set_stream(self._stream)
         else:
             torch.set_num_threads(1)  # Its idle threads would spin beside the device's.
 
     def bind(self, operation: str, params: abi.Struct) -> Work:
-        return partial(getattr(self.ops, operation), self._handle, params)
+        return partial(getattr(self.ops, operation), self.handle, params)
 
     def synchronize(self) -> None:
         err = abi.Error()
-        if self.ops.synchronize(self._handle, err):
+        if self.ops.synchronize(self.handle, err):
             raise RuntimeError(err.message.decode())
 
     def release_memory(self) -> None:
@@ -135,11 +135,11 @@ class Harness:
 
     def median_s(self, works: Sequence[Work]) -> float:
         replay = self.capture(works)
-        (first_s,) = self._times_s(replay, 1)
+        (first_s,) = self.times_s(replay, 1)
         n_replays = min(max(int(TIMING_S / first_s), MIN_REPLAYS), MAX_REPLAYS)
-        return statistics.median(self._times_s(replay, n_replays))
+        return statistics.median(self.times_s(replay, n_replays))
 
-    def _times_s(self, replay: Work, n_replays: int) -> list[float]:
+    def times_s(self, replay: Work, n_replays: int) -> list[float]:
         if not self.on_gpu:
             clocks = [time.perf_counter()]
             for _ in range(n_replays):
@@ -159,7 +159,7 @@ class Harness:
     def bytes_per_s(self) -> float:
         """Of a copy, counting what is read and what is written."""
         source = self.random(2**30 if self.on_gpu else 2**20)
-        times_s = self._times_s(partial(torch.empty_like(source).copy_, source), 20)
+        times_s = self.times_s(partial(torch.empty_like(source).copy_, source), 20)
         return 2 * source.nbytes / statistics.median(times_s)
 
     def kernel_notes(self, works: Sequence[Work], n_rotations: int) -> list[str]:

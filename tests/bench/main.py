@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from tests.bench import attention, gemm, linear, serve, step
+from tests.bench import attention, gemm, linear, nsa, serve, step
 from tests.bench.abi import MAX_GQA_GROUP, ROWS_DECODE, ROWS_PREFILL
 from tests.bench.harness import Figures, Harness, Settings, WrongResultError
 from tests.bench.shape import TINY, Shape
@@ -98,6 +98,13 @@ def linear_cases(tiny: bool) -> Iterator[Case]:
         yield Case(
             f"linear/normalised/{n}", "us", partial(linear.normalised, n), partial(linear.softmax, n), SOFTMAX
         )
+
+
+def nsa_cases(tiny: bool, suffix: str) -> Iterator[Case]:
+    for name, backward in [("forward", False), ("1f1b", True)]:
+        for group in [4] if tiny else [1, 4]:
+            ours, peer = partial(nsa.ours, group, backward), partial(nsa.peer, group, backward)
+            yield Case(f"nsa/{name}/g{group}{suffix}", "ms", ours, None if tiny else peer, nsa.PEER_NAME)
 
 
 def serve_cases(tiny: bool) -> Iterator[Case]:
@@ -265,15 +272,15 @@ def main() -> int:
             replace(shape, n_heads=args.group * n_kv_heads, n_kv_heads=n_kv_heads),
             f"/g{args.group}",
         )
-    if args.sparse_order != "auto":
-        suffix += f"/{args.sparse_order}"
+    order_suffix = "" if args.sparse_order == "auto" else f"/{args.sparse_order}"
+    suffix += order_suffix
     variable = [
         replace(case, name=case.name + suffix)
         for case in [*attention_cases(tiny), *step_cases(tiny), *serve_cases(tiny)]
     ]
     cases = [
         case
-        for case in [*gemm_cases(shape, tiny), *linear_cases(tiny), *variable]
+        for case in [*gemm_cases(shape, tiny), *linear_cases(tiny), *variable, *nsa_cases(tiny, order_suffix)]
         if args.pattern.search(case.name)
     ]
     slow = [(sweep, names) for sweep in sweeps(tiny, suffix) if (names := sweep.chosen(args.pattern))]

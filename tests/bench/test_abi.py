@@ -18,7 +18,9 @@ def test_the_mirror_matches_the_headers():
         for name, c_type in mirror._fields_:
             facts.append(f"offsetof({struct}, {name}) == {getattr(mirror, name).offset}")
             facts.append(f"sizeof((({struct} *)0)->{name}) == {sizeof(c_type)}")
-    source = '#include "kernels/device.h"\n' + "".join(f'_Static_assert({f}, "{f}");\n' for f in facts)
+    source = '#include "kernels/training/nsa_module.h"\n' + "".join(
+        f'_Static_assert({f}, "{f}");\n' for f in facts
+    )
     command = ["cc", "-fsyntax-only", f"-I{ROOT}", "-xc", "-"]
     compiler = subprocess.run(command, input=source, capture_output=True, text=True)
     assert compiler.returncode == 0, compiler.stderr

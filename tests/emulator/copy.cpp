@@ -107,6 +107,21 @@ void prefetch_l2(const void *global, int size_bytes)
     check_chunks("prefetch_l2", global, size_bytes);
 }
 
+void async_load(void *shared, const void *global)
+{
+    check_chunks("async_load", global, CHUNK_BYTES);
+    check_shared("async_load", shared, CHUNK_BYTES, CHUNK_BYTES);
+    memset(shared, POISON, CHUNK_BYTES);
+    self->async_loads.emplace_back(shared, global);
+}
+
+void async_wait()
+{
+    for (const auto &[shared, global] : self->async_loads)
+        memcpy(shared, global, CHUNK_BYTES);
+    self->async_loads.clear();
+}
+
 cudaError_t tensor_map_init(tensor_map *map, const void *data, int64_t width_bytes, int64_t n_rows,
                             int64_t stride_bytes, int box_rows)
 {

@@ -29,6 +29,7 @@ struct thread {
     void (*combine)(void *const *operands);
     void *operand;
 
+    std::vector<std::pair<void *, const void *>> async_loads;
     std::deque<box> box_stores;
     std::vector<wgmma> wgmmas;
     int n_wgmma_groups;

@@ -8,7 +8,7 @@ if get_option('emulator') and host_machine.cpu_family() == 'x86_64' and add_lang
 
   # meson picks a compiler by suffix, so each .cu file is included by a one-line .cpp file.
   emulated_sources = []
-  foreach source : cuda_sources
+  foreach source : cuda_sources + cuda_training_sources
     emulated_sources += configure_file(
       input: 'as_cpp.in',
       output: source.underscorify() + '.cpp',

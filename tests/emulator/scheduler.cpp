@@ -145,6 +145,8 @@ static void end_thread()
     block &owner = *self->owner;
     if (!self->wgmmas.empty())
         fail("the thread ends with a wgmma in flight");
+    if (!self->async_loads.empty())
+        fail("the thread ends with an async_load() in flight");
     if (owner.n_live == 1) {
         thread *last = self;
         for (self = owner.threads; self < owner.threads + running.shape.n_threads; self++)

@@ -120,7 +120,7 @@ void mma_bf16(float *d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 }
 
 /* Widens the 16 bytes at an address from before the swizzle, to out[0], out[stride] and so on. */
-static void read_chunk(float *out, int stride, uint32_t address, bool is_fp8)
+static void read_chunk(float *out, int stride, uint32_t address, const wgmma &op)
 {
     static const auto fp8_values = [] {
         std::array<float, 256> values{};
@@ -130,9 +130,12 @@ static void read_chunk(float *out, int stride, uint32_t address, bool is_fp8)
     }();
     const uint8_t *chunk = shared_pointer(uint32_t(swizzle(address)));
     check_shared("a wgmma operand", chunk, 16, 16);
-    if (is_fp8)
+    if (op.form == wgmma_form::fp8)
         for (int i = 0; i < 16; i++)
             out[i * stride] = fp8_values[chunk[i]];
+    else if (op.f16)
+        for (int i = 0; i < 8; i++)
+            out[i * stride] = f16_to_float(reinterpret_cast<const uint16_t *>(chunk)[i]);
     else
         for (int i = 0; i < 8; i++)
             out[i * stride] = bf16_to_float(reinterpret_cast<const uint16_t *>(chunk)[i]);
@@ -140,22 +143,25 @@ static void read_chunk(float *out, int stride, uint32_t address, bool is_fp8)
 
 static void read_tiles(const wgmma &op, int k)
 {
-    const bool is_fp8 = op.form == wgmma_form::fp8;
     const int first_row = self->index / 32 % 4 * 16;
-    if (is_fp8 || op.form == wgmma_form::bf16)
+    if (op.transposed_a)
+        for (int i = 0; i < k; i++)
+            for (int row = 0; row < 16; row += 8)
+                read_chunk(&work.a[row][i], MAX_K, op.a.address + i * 128 + (first_row + row) * 2, op);
+    else if (op.form == wgmma_form::fp8 || op.form == wgmma_form::bf16)
         for (int row = 0; row < 16; row++)
             for (int half = 0; half < 2; half++)
                 read_chunk(&work.a[row][half * k / 2], 1, op.a.address + (first_row + row) * 128 + half * 16,
-                           is_fp8);
-    if (op.form == wgmma_form::registers_transposed)
+                           op);
+    if (op.transposed_b || op.form == wgmma_form::registers_transposed)
         for (int i = 0; i < k; i++)
             for (int n = 0; n < op.n; n += 8)
                 read_chunk(&work.b[i][n], 1,
-                           op.b.address + n / 64 * op.b.panel_stride_bytes + i * 128 + n % 64 * 2, false);
+                           op.b.address + n / 64 * op.b.panel_stride_bytes + i * 128 + n % 64 * 2, op);
     else
         for (int n = 0; n < op.n; n++)
             for (int half = 0; half < 2; half++)
-                read_chunk(&work.b[half * k / 2][n], MAX_N, op.b.address + n * 128 + half * 16, is_fp8);
+                read_chunk(&work.b[half * k / 2][n], MAX_N, op.b.address + n * 128 + half * 16, op);
 }
 
 static void run_wgmma(void *const *threads, int index)

@@ -198,6 +198,22 @@ TEST(bulk_loads)
             assert_int_equal(words[1024 + 128 * rank + i], initial_word(i < 64 ? i : i + 64 * rank));
 }
 
+__global__ void gather_kernel(uint32_t *words)
+{
+    scratch &shared = begin();
+    async_load(shared.words + 4 * threadIdx.x, words + 8 * (31 - threadIdx.x));
+    async_wait();
+    __syncthreads();
+    words[1024 + threadIdx.x] = shared.words[4 * (31 - threadIdx.x) + 3];
+}
+
+TEST(async_loads)
+{
+    const auto words = run<gather_kernel>(32, 1);
+    for (int i = 0; i < 32; i++)
+        assert_int_equal(words[1024 + i], initial_word(8 * i + 3));
+}
+
 /* The box of 16 rows at row 4 and byte 128 overhangs a matrix of 14 rows of 208 bytes. */
 __global__ void box_kernel(uint32_t *words, const __grid_constant__ tensor_map from,
                            const __grid_constant__ tensor_map to)
@@ -319,7 +335,7 @@ TEST(mma)
     check_product(run<mma_kernel>(32, 1), 16, 8, 32);
 }
 
-enum form { FP8, BF16, REGISTERS, TRANSPOSED };
+enum form { FP8, BF16, REGISTERS, TRANSPOSED, F16_BOTH_TRANSPOSED };
 
 /* Four steps of k: one panel. */
 template <form Form, int N>
@@ -331,13 +347,15 @@ __global__ void wgmma_kernel(uint32_t *words)
         if (Form == FP8)
             panel[panel_offset(row, column)] = fp8_from_float(value);
         else
-            *reinterpret_cast<uint16_t *>(panel + panel_offset(row, 2 * column)) = bf16_from_float(value);
+            *reinterpret_cast<uint16_t *>(panel + panel_offset(row, 2 * column)) =
+                Form == F16_BOTH_TRANSPOSED ? f16_from_float(value) : bf16_from_float(value);
     };
     for (int k = int(threadIdx.x); k < K; k += 128) {
         for (int row = 0; row < 64; row++)
-            put(a, row, k, a_at(row, k));
+            put(a, Form == F16_BOTH_TRANSPOSED ? k : row, Form == F16_BOTH_TRANSPOSED ? row : k,
+                a_at(row, k));
         for (int n = 0; n < N; n++) {
-            if (Form == TRANSPOSED)
+            if (Form >= TRANSPOSED)
                 put(b + n / 64 * PANEL_BYTES, k, n % 64, b_at(k, n));
             else
                 put(b, n, k, b_at(k, n));
@@ -360,6 +378,9 @@ __global__ void wgmma_kernel(uint32_t *words)
             wgmma_fp8(d, wgmma_tile(a) + 32 * step, wgmma_tile(b) + 32 * step, step > 0);
         else if constexpr (Form == BF16)
             wgmma_bf16(d, wgmma_tile(a) + 32 * step, wgmma_tile(b) + 32 * step, step > 0);
+        else if constexpr (Form == F16_BOTH_TRANSPOSED)
+            wgmma_16bit<true, true, true>(d, wgmma_tile(a) + 16 * step * PANEL_ROW_BYTES,
+                                          wgmma_tile(b, PANEL_BYTES) + 16 * step * PANEL_ROW_BYTES, step > 0);
         else if constexpr (Form == REGISTERS)
             wgmma_bf16_registers<false>(d, fragments[step], wgmma_tile(b) + 32 * step, step > 0);
         else
@@ -381,6 +402,11 @@ TEST(wgmma)
     check_product(run<wgmma_kernel<Form, 128>>(128, 1), 64, 128, K);
 }
 
+TEST(wgmma_f16)
+{
+    check_product(run<wgmma_kernel<F16_BOTH_TRANSPOSED, 128>>(128, 1), 64, 128, 64);
+}
+
 } // namespace
 
 int main()
@@ -397,6 +423,7 @@ int main()
         cmocka_unit_test(barriers),
         cmocka_unit_test(clusters),
         cmocka_unit_test(bulk_loads),
+        cmocka_unit_test(async_loads),
         cmocka_unit_test(boxes),
         cmocka_unit_test(matrix_loads_and_stores),
         cmocka_unit_test(mma),
@@ -404,6 +431,7 @@ int main()
         cmocka_unit_test(wgmma<BF16>),
         cmocka_unit_test(wgmma<REGISTERS>),
         cmocka_unit_test(wgmma<TRANSPOSED>),
+        cmocka_unit_test(wgmma_f16),
     };
     const int n_failed = cmocka_run_group_tests(tests, nullptr, nullptr);
     gpu->ops->free(gpu, gpu_words);

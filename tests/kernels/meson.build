@@ -2,7 +2,7 @@ kernel_tests_deps = [cpu_kernels_dep, cmocka, jansson]
 kernel_tests = static_library('kernel_tests',
   'harness.c', 'operands.c', 'reference.c', 'scene.c', 'test_attention.c', 'test_blocks.c', 'test_gemm.c',
   'test_invariance.c', 'test_rows.c', 'test_sample.c', 'test_stream.c', 'test_vectors.c', 'test_weights.c',
-  'sequences.c', 'test_bdh.c', 'test_linear.c', 'test_nsa.c',
+  'sequences.c', 'test_bdh.c', 'test_linear.c', 'test_nsa.c', 'test_training.c',
   dependencies: kernel_tests_deps,
 )
 
@@ -10,7 +10,7 @@ test_host = executable('test_host', 'test_host.c', link_with: kernel_tests, depe
 test('host', test_host, suite: 'kernels', timeout: 120)
 
 test_kernels = executable('test_kernels', 'main.c',
-  link_with: kernel_tests,
+  link_with: [kernel_tests, host_training, cuda_training],
   dependencies: [kernels_dep, kernel_tests_deps],
   link_language: 'c',
 )
@@ -21,7 +21,7 @@ test('cuda', test_kernels, args: ['cuda'], suite: ['kernels', 'gpu'], timeout: 6
 if is_variable('emulated_cuda_dep')
   test_kernels_emulated = executable('test_kernels_emulated', 'main.c',
     c_args: '-DALWAYS_SMALL',
-    link_with: kernel_tests,
+    link_with: [kernel_tests, host_training],
     dependencies: [emulated_cuda_dep, kernel_tests_deps],
   )
   test('cuda-emulated', test_kernels_emulated, args: ['cuda'], suite: ['kernels', 'emulator'], timeout: 1800)

@@ -9,8 +9,8 @@ enum { MAX_DIM = 128, N_SEQS = 2, DECODE_STEPS = 3, GATE_STRIDE = NSA_BRANCHES *
 
 struct nsa_case {
     const char *name;
-    enum case_size size;
     struct layer layer;
+    enum case_size size;
     struct nsa_shape shape;
     int32_t lengths[N_SEQS]; /* The last DECODE_STEPS tokens are decoded. */
     int32_t n_rows;          /* About how many before those attend in prefill. */
@@ -339,18 +339,18 @@ static void test_nsa(const void *argument)
  * Most lengths make decoding complete a window, or open a page. */
 // clang-format off
 static const struct nsa_case cases[] = {
-    {"learned-fsa",     SMALL,    LAYER(1, 2, 128, FSA),                   {32, 16, 64, 5, 1, 2, 97, true, false},    {17, 449}, 150},
-    {"learned-query",   SMALL,    LAYER(3, 1, 64, QUERY, .fp8_out = true), {32, 16, 64, 4, 1, 2, 33, true, true},     {321, 49}, 100},
-    {"mean16-query",    SMALL,    LAYER(16, 1, 64, QUERY),                 {16, 16, 16, 5, 0, 1, 20, false, true},    {97, 18}, 30},
-    {"mean32-fsa",      SMALL,    LAYER(2, 1, 64, FSA),                    {32, 32, 32, 5, 1, 2, 1, false, true},     {130, 258}, 150},
-    {"mean128",         SMALL,    LAYER(2, 1, 64, FSA),                    {128, 128, 128, 3, 1, 1, 300, false, true}, {66, 641}, 150},
-    {"wide-windows",    SMALL,    LAYER(1, 1, 64, QUERY),                  {128, 8, 32, 4, 0, 1, 64, true, false},    {1153, 130}, 70},
-    {"none-chosen",     SMALL,    LAYER(1, 1, 64, FSA),                    {16, 16, 32, 3, 1, 2, 5, true, false},     {4, 200}, 200},
-    {"many-candidates", MEDIUM,   LAYER(2, 1, 64, QUERY),                  {16, 16, 16, 16, 0, 1, 128, false, true},  {17000, 2049}, 70},
-    {"top8-of-128",     MEDIUM,   LAYER(4, 1, 128, QUERY),                 {32, 16, 128, 8, 1, 2, 513, true, false},  {1100, 2305}, 300},
-    {"reference-g1",    GPU_ONLY, LAYER(1, 4, 128, FSA),                   {32, 16, 64, 16, 1, 2, 513, true, false},  {9001, 3009}, 4000},
-    {"reference-g8",    GPU_ONLY, LAYER(8, 2, 128, FSA, .fp8_out = true),  {32, 16, 64, 16, 1, 2, 513, true, false},  {2049, 9001}, 2000},
-    {"mean64-g16",      GPU_ONLY, LAYER(16, 2, 128, QUERY),                {64, 64, 64, 16, 1, 2, 512, false, true},  {20001, 1100}, 1000},
+    {"learned-fsa",     LAYER(1, 2, 128, FSA),                   SMALL,    {32, 16, 64, 5, 1, 2, 97, true, false},    {17, 449}, 150},
+    {"learned-query",   LAYER(3, 1, 64, QUERY, .fp8_out = true), SMALL,    {32, 16, 64, 4, 1, 2, 33, true, true},     {321, 49}, 100},
+    {"mean16-query",    LAYER(16, 1, 64, QUERY),                 SMALL,    {16, 16, 16, 5, 0, 1, 20, false, true},    {97, 18}, 30},
+    {"mean32-fsa",      LAYER(2, 1, 64, FSA),                    SMALL,    {32, 32, 32, 5, 1, 2, 1, false, true},     {130, 258}, 150},
+    {"mean128",         LAYER(2, 1, 64, FSA),                    SMALL,    {128, 128, 128, 3, 1, 1, 300, false, true}, {66, 641}, 150},
+    {"wide-windows",    LAYER(1, 1, 64, QUERY),                  SMALL,    {128, 8, 32, 4, 0, 1, 64, true, false},    {1153, 130}, 70},
+    {"none-chosen",     LAYER(1, 1, 64, FSA),                    SMALL,    {16, 16, 32, 3, 1, 2, 5, true, false},     {4, 200}, 200},
+    {"many-candidates", LAYER(2, 1, 64, QUERY),                  MEDIUM,   {16, 16, 16, 16, 0, 1, 128, false, true},  {17000, 2049}, 70},
+    {"top8-of-128",     LAYER(4, 1, 128, QUERY),                 MEDIUM,   {32, 16, 128, 8, 1, 2, 513, true, false},  {1100, 2305}, 300},
+    {"reference-g1",    LAYER(1, 4, 128, FSA),                   GPU_ONLY, {32, 16, 64, 16, 1, 2, 513, true, false},  {9001, 3009}, 4000},
+    {"reference-g8",    LAYER(8, 2, 128, FSA, .fp8_out = true),  GPU_ONLY, {32, 16, 64, 16, 1, 2, 513, true, false},  {2049, 9001}, 2000},
+    {"mean64-g16",      LAYER(16, 2, 128, QUERY),                GPU_ONLY, {64, 64, 64, 16, 1, 2, 512, false, true},  {20001, 1100}, 1000},
 };
 // clang-format on
 

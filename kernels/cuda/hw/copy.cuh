@@ -33,6 +33,19 @@ __device__ __forceinline__ void prefetch_l2(const void *global, int size_bytes)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(size_bytes) : "memory");
 }
 
+/* Not the copy engine: 16 bytes from each thread, for gathers. */
+__device__ __forceinline__ void async_load(void *shared, const void *global)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+                 : "memory");
+}
+
+/* Returns once all of this thread's async_load()s have landed. They count as its ordinary writes. */
+__device__ __forceinline__ void async_wait()
+{
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 /* A matrix of bytes, moved in boxes of 128 bytes by box_rows that are swizzled in shared memory.
  * Outside the matrix, loads give zeros and stores are dropped. Pass it to a kernel as __grid_constant__. */
 using tensor_map = CUtensorMap;

@@ -110,4 +110,19 @@ WGMMA_DEFINE(16, 8, 9, 10, 11, 12, 13)
 WGMMA_DEFINE(32, 16, 17, 18, 19, 20, 21)
 WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37)
 WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69)
+
+/* For N = 128, in bf16 or fp16. A transposed a has its 64 rows along those of the tile. It is for a loop over k,
+ * and so takes `accumulate` at run time. */
+template <bool F16, bool TransposedA, bool TransposedB>
+__device__ __forceinline__ void wgmma_16bit(float (&d)[64], wgmma_tile a, wgmma_tile b, bool accumulate)
+{
+#define WGMMA_16BIT(TYPES) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %64, 0;\n" \
+                 WGMMA_TEXT(128, 64, "k16.f32" TYPES, "%65, %66, p", ", %67, %68") " }" : WGMMA_D64("+f", 0) \
+                 : "r"(int(accumulate)), "l"(a.bits), "l"(b.bits), "n"(int(TransposedA)), "n"(int(TransposedB)))
+    if constexpr (F16)
+        WGMMA_16BIT(".f16.f16");
+    else
+        WGMMA_16BIT(".bf16.bf16");
+}
 // clang-format on

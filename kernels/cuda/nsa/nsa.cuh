@@ -64,6 +64,14 @@ struct nsa_plan : nsa_attend_params {
     }
 };
 
+/* Hides what a row does not see of the 64 keys from first_key on. */
+__device__ __forceinline__ void mask_to_view(float (&s)[PAGE_TOKENS / 2], int half, const key_view &view,
+                                             int position, int first_key)
+{
+    mask_gap(s, half, view.n_first - first_key, view.first_local(position) - first_key);
+    mask_row<0, PAGE_TOKENS / 2>(s, half, view.last(position) - first_key);
+}
+
 /* The index-th of the slots that a sequence's pages have, and the window in it, if that is within n_tokens.
  */
 struct window_slot {

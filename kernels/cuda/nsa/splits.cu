@@ -85,11 +85,8 @@ __global__ void __launch_bounds__(32)
         if (step < plan.n_pieces) {
             mask_to_block(s, key % PAGE_TOKENS, p.piece_tokens);
         } else {
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                mask_gap(s, half, view.n_first - key, view.first_local(plan.position) - key);
-                mask_row<0, PAGE_TOKENS / 2>(s, half, view.last(plan.position) - key);
-            }
+            mask_to_view(s, 0, view, plan.position, key);
+            mask_to_view(s, 1, view, plan.position, key);
         }
         softmax.step<D>(s);
         pack_weights(weights, s);

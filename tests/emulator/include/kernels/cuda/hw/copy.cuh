@@ -9,6 +9,9 @@ void bulk_load(void *shared, const void *global, int size_bytes, mbarrier &barri
 void bulk_load_multicast(void *shared, const void *global, int size_bytes, mbarrier &barrier, uint16_t ranks);
 void prefetch_l2(const void *global, int size_bytes);
 
+void async_load(void *shared, const void *global);
+void async_wait();
+
 struct tensor_map {
     uint8_t *data;
     int64_t width_bytes, n_rows, stride_bytes;

@@ -31,6 +31,7 @@ struct wgmma {
     wgmma_tile a, b;
     uint32_t fragment[4];
     int group;
+    bool f16 = false, transposed_a = false, transposed_b = false;
 };
 
 void start_wgmma(wgmma instruction);
@@ -61,6 +62,12 @@ template <int Count>
 void wgmma_bf16(float (&d)[Count], wgmma_tile a, wgmma_tile b, bool accumulate)
 {
     emulator::start_wgmma({emulator::wgmma_form::bf16, d, 2 * Count, accumulate, a, b, {}, 0});
+}
+
+template <bool F16, bool TransposedA, bool TransposedB>
+void wgmma_16bit(float (&d)[64], wgmma_tile a, wgmma_tile b, bool accumulate)
+{
+    emulator::start_wgmma({emulator::wgmma_form::bf16, d, 128, accumulate, a, b, {}, 0, F16, TransposedA, TransposedB});
 }
 
 template <bool Transposed, int Count>
