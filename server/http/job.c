@@ -1,5 +1,6 @@
 #include "server/http/job.h"
 
+#include "base/macros.h"
 #include "server/http/output.h"
 #include "server/http/prompts.h"
 #include "server/http/random.h"
@@ -12,6 +13,8 @@
 #include <time.h>
 
 static_assert(API_MAX_TOP_LOGPROBS <= (int)MAX_TOP_LOGPROBS, "the device cannot report that many");
+
+enum { LARGE_BODY_BYTES = 1 << 20 };
 
 /* One prompt on its way through the engine. */
 struct sequence {
@@ -29,6 +32,7 @@ struct sequence {
 };
 
 enum job_state {
+    JOB_WAITING,   /* Its body is large, and other large ones have their share of the workers. */
     JOB_PREPARING, /* A worker has everything from `body` down. */
     JOB_RUNNING,
     JOB_DONE,
@@ -43,7 +47,7 @@ struct job {
     int64_t started_ns;
     enum job_state state;
     struct api_error error;
-    bool submitted;
+    bool is_large, submitted;
     int n_working; /* Items on the workers' queue. */
     uv_work_t work;
 
@@ -383,11 +387,42 @@ static void prepare(uv_work_t *work)
     api_request_drop_document(&job->request);
 }
 
+static void after_prepare(uv_work_t *work, int status);
+
+static void start_preparing(struct job *job)
+{
+    job->state = JOB_PREPARING;
+    job->n_working++;
+    job->jobs->n_large_working += job->is_large;
+    uv_queue_work(job->jobs->loop, &job->work, prepare, after_prepare);
+}
+
+/* A large body can take seconds, so half of the workers are kept for the others. */
+static bool has_worker_for_large(const struct jobs *jobs)
+{
+    const char *n_workers = getenv("UV_THREADPOOL_SIZE"); /* libuv does not tell. */
+    return jobs->n_large_working < MAX((n_workers ? strtol(n_workers, NULL, 10) : 4) / 2, 1);
+}
+
+static void start_oldest_waiting(struct jobs *jobs)
+{
+    struct job *oldest = NULL;
+    for (struct job *job = LIST_FIRST(&jobs->all); job; job = LIST_NEXT(job, link))
+        if (job->state == JOB_WAITING)
+            oldest = job;
+    if (oldest)
+        start_preparing(oldest);
+}
+
 static void after_prepare(uv_work_t *work, int status)
 {
     (void)status;
     struct job *job = work->data;
     job->n_working--;
+    if (job->is_large) {
+        job->jobs->n_large_working--;
+        start_oldest_waiting(job->jobs);
+    }
     if (!job->call || job->state != JOB_PREPARING) {
         free_if_unused(job);
     } else if (job->refused || (job->n_sequences > 0 && submit(job, &job->refusal) < 0)) {
@@ -410,7 +445,8 @@ struct job *job_start(struct jobs *jobs, struct call *call, enum api_kind kind)
         .service = jobs->service,
         .call = call,
         .started_ns = call->started_ns,
-        .n_working = 1,
+        .state = JOB_WAITING,
+        .is_large = call->body.size_bytes > LARGE_BODY_BYTES,
         .work.data = job,
         .body = call->body,
         .kind = kind,
@@ -418,6 +454,7 @@ struct job *job_start(struct jobs *jobs, struct call *call, enum api_kind kind)
     call->body = (struct buffer){0};
     memcpy(job->id, call->unique_id, sizeof job->id);
     LIST_INSERT_HEAD(&jobs->all, job, link);
-    uv_queue_work(jobs->loop, &job->work, prepare, after_prepare);
+    if (!job->is_large || has_worker_for_large(jobs))
+        start_preparing(job);
     return job;
 }

@@ -17,7 +17,8 @@ struct jobs {
     uv_loop_t *loop;
     const struct service *service;
     struct metrics *metrics;
-    LIST_HEAD(, job) all;
+    LIST_HEAD(, job) all; /* Newest first. */
+    int n_large_working;
 };
 
 /* Takes the call's body and answers the call in time. NULL when out of memory, with the call unanswered. */

@@ -13,6 +13,33 @@ static int refuse(const struct api_request *request, const struct error *cause, 
     return api_invalid(err, request->prompt_field, "%s", cause->message);
 }
 
+static bool generates(const struct api_request *request)
+{
+    return request->kind != API_TOKENIZE && request->kind != API_DETOKENIZE;
+}
+
+/* LiteLLM looks for the message's first words. */
+static int refuse_length(const struct api_request *request, size_t max_len, size_t n_tokens,
+                         const char *remark, struct api_error *err)
+{
+    return api_fail(err, HTTP_BAD_REQUEST, request->prompt_field, "context_length_exceeded",
+                    "this model's maximum context length is %zu tokens, and the prompt has %zu%s", max_len,
+                    n_tokens, remark);
+}
+
+/* A prompt that is too long is counted up to twice the context, so that a client knows how much to cut. */
+static int encode_text(const struct service *service, const struct api_request *request,
+                       struct tokenizer_input text, struct api_prompt *prompt, struct api_error *err)
+{
+    size_t max_len = (size_t)engine_limits(service->engine)->max_model_len;
+    text.max_ids = generates(request) ? 2 * max_len : 0;
+    struct error cause;
+    int rc = tokenizer_encode(service->tokenizer, &text, &prompt->tokens, &prompt->n_tokens, &cause);
+    if (rc == -E2BIG)
+        return refuse_length(request, max_len, text.max_ids + 1, " or more", err);
+    return rc < 0 ? refuse(request, &cause, err) : 0;
+}
+
 static int encode_messages(const struct service *service, struct api_request *request, struct api_error *err)
 {
     if (!service->template)
@@ -36,10 +63,9 @@ static int encode_messages(const struct service *service, struct api_request *re
         .plain_spans = chat.client_spans,
         .n_plain_spans = chat.n_client_spans,
     };
-    int rc = tokenizer_encode(service->tokenizer, &text, &request->prompts->tokens,
-                              &request->prompts->n_tokens, &cause);
+    int rc = encode_text(service, request, text, request->prompts, err);
     chat_prompt_free(&chat);
-    return rc < 0 ? refuse(request, &cause, err) : 0;
+    return rc;
 }
 
 static int encode(const struct service *service, struct api_request *request, struct api_prompt *prompt,
@@ -58,13 +84,10 @@ static int encode(const struct service *service, struct api_request *request, st
         .size_bytes = prompt->text.size_bytes,
         .framing = request->add_special_tokens ? TOKENIZER_FRAME_FULL : TOKENIZER_FRAME_NONE,
     };
-    struct error cause;
-    if (tokenizer_encode(service->tokenizer, &text, &prompt->tokens, &prompt->n_tokens, &cause) < 0)
-        return refuse(request, &cause, err);
-    return 0;
+    return encode_text(service, request, text, prompt, err);
 }
 
-/* A prompt may fill the whole context only to be echoed. LiteLLM looks for the message's first words. */
+/* A prompt may fill the whole context only to be echoed. */
 static int check_length(const struct service *service, const struct api_request *request,
                         const struct api_prompt *prompt, struct api_error *err)
 {
@@ -73,16 +96,13 @@ static int check_length(const struct service *service, const struct api_request 
         return api_invalid(err, request->prompt_field, "%s is empty; it needs at least one token",
                            request->prompt_field);
     if (prompt->n_tokens > max_len || (prompt->n_tokens == max_len && !request->echo))
-        return api_fail(err, HTTP_BAD_REQUEST, request->prompt_field, "context_length_exceeded",
-                        "this model's maximum context length is %zu tokens, and the prompt has %zu%s",
-                        max_len, prompt->n_tokens,
-                        prompt->n_tokens == max_len ? ", which leaves none for the answer" : "");
+        return refuse_length(request, max_len, prompt->n_tokens,
+                             prompt->n_tokens == max_len ? ", which leaves none for the answer" : "", err);
     return 0;
 }
 
 int prompts_encode(const struct service *service, struct api_request *request, struct api_error *err)
 {
-    bool generates = request->kind != API_TOKENIZE && request->kind != API_DETOKENIZE;
     if (request->n_stops > 0 && !service->tokenizer)
         return api_invalid(
             err, "stop",
@@ -91,7 +111,7 @@ int prompts_encode(const struct service *service, struct api_request *request, s
     for (size_t i = 0; i < request->n_prompts; i++) {
         struct api_prompt *prompt = &request->prompts[i];
         if (encode(service, request, prompt, err) < 0 ||
-            (generates && check_length(service, request, prompt, err) < 0))
+            (generates(request) && check_length(service, request, prompt, err) < 0))
             return -1;
         n_logprobs += prompt->n_tokens * (size_t)(request->n_top_logprobs + 1);
     }

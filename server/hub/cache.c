@@ -1,5 +1,7 @@
 #include "server/hub/cache.h"
 
+#include "base/text_file.h"
+
 #include <errno.h>
 #include <jansson.h>
 #include <stdarg.h>
@@ -90,14 +92,21 @@ int hub_cache_init(struct hub_cache *cache, const struct hub_request *request, s
     return rc ? rc : hub_path(cache->locks, err, "%s/.locks/%s", root, name);
 }
 
+enum { MAX_INDEX_BYTES = 64 << 20 };
+
 static int gather_shards(const char *snapshot, hub_need_fn *need, void *context, struct error *err)
 {
     char path[PATH_MAX];
     int rc = hub_path(path, err, "%s/" INDEX_FILE, snapshot);
     if (rc)
         return rc;
+    struct buffer text = {0};
+    rc = text_file_read(&text, path, MAX_INDEX_BYTES, err);
+    if (rc)
+        return rc;
     json_error_t syntax;
-    json_t *index = json_load_file(path, JSON_DECODE_INT_AS_REAL, &syntax);
+    json_t *index = json_loadb(text.data, text.size_bytes, JSON_DECODE_INT_AS_REAL, &syntax);
+    buffer_free(&text);
     if (!index)
         return error_set(err, EINVAL, INDEX_FILE ": %s", syntax.text);
 

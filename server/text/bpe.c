@@ -11,6 +11,7 @@
 enum {
     NONE = -1,
     MAX_RUN_SYMBOLS = 1 << 23, /* Bounds one request's working memory, at 32 bytes a symbol. */
+    CHECK_BYTES = 256,         /* How often a long word is held against the limit on ids. */
 };
 
 /* Both tables are open-addressed and at most half full. A slot of zeros is free. */
@@ -33,6 +34,7 @@ struct bpe {
     struct word_slot *word_slots;
     struct merge_slot *merge_slots;
     size_t word_mask, merge_mask;
+    size_t longest_word_bytes;
     /* Bit [a][b]: some merge joins a spelling that ends in byte a to one that begins with byte b. */
     uint8_t joinable[256][256 / 8];
 };
@@ -111,6 +113,7 @@ static int load_words(struct bpe *bpe, json_t *vocab, const struct token_table *
         const size_t size_bytes = bpe->words.size_bytes - offset;
         if (!size_bytes)
             continue;
+        bpe->longest_word_bytes = MAX(bpe->longest_word_bytes, size_bytes);
         const char *word = bpe->words.data + offset;
         const bool is_symbol = size_bytes == (bpe->byte_level ? 1 : character_size(*word));
         if (is_symbol || !token_table_get(tokens, id).special)
@@ -362,16 +365,29 @@ static bool is_joinable(const struct bpe *bpe, uint8_t last, uint8_t first)
     return bpe->joinable[last][first / 8] >> first % 8 & 1;
 }
 
-int bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word, size_t size_bytes,
-               struct buffer *ids, struct error *err)
+/* The fewest ids that there can be once the gathered symbols are merged. */
+static size_t fewest_ids(const struct bpe *bpe, const struct bpe_scratch *s, const struct buffer *ids)
 {
+    return ids->size_bytes / sizeof(int32_t) + s->n_symbols / MAX(bpe->longest_word_bytes, 1);
+}
+
+int bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word, size_t size_bytes,
+               struct buffer *ids, size_t max_ids, struct error *err)
+{
+    if (ids->size_bytes / sizeof(int32_t) > max_ids)
+        return -E2BIG;
     int32_t id = bpe->ignore_merges ? find_word(bpe, word, size_bytes) : NONE;
     if (id != NONE) {
         buffer_append(ids, &id, sizeof id);
         return 0;
     }
     bool after_known = false, after_unknown = false;
-    for (size_t i = 0, n; i < size_bytes; i += n) {
+    for (size_t i = 0, n, next_check = CHECK_BYTES; i < size_bytes; i += n) {
+        if (i >= next_check) {
+            if (fewest_ids(bpe, scratch, ids) > max_ids)
+                return -E2BIG;
+            next_check += CHECK_BYTES;
+        }
         n = bpe->byte_level ? 1 : character_size(word[i]);
         id = bpe->byte_level ? bpe->byte_ids[(uint8_t)word[i]] : find_word(bpe, word + i, n);
         /* To SentencePiece a whole prompt is one word. Cutting it wherever no merge can reach across

@@ -20,6 +20,7 @@ struct bpe_scratch {
 
 void bpe_scratch_free(struct bpe_scratch *scratch);
 
-/* Appends the word's ids, as int32_t. Unless the model is byte-level, the word is valid UTF-8. */
+/* Appends the word's ids, as int32_t. Unless the model is byte-level, the word is valid UTF-8.
+ * May return -E2BIG, without a message, once `ids` is bound to get more than max_ids. */
 int bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word, size_t size_bytes,
-               struct buffer *ids, struct error *err);
+               struct buffer *ids, size_t max_ids, struct error *err);

@@ -8,6 +8,7 @@
 
 #include "base/buffer.h"
 #include "base/macros.h"
+#include "base/text_file.h"
 #include "server/text/jinja/eval.h"
 
 enum { MAX_SOURCE_BYTES = 1 << 20, MAX_CONFIG_BYTES = 256 << 20 };
@@ -223,22 +224,8 @@ static int compile(struct variant *variant, const json_t *special_tokens, const 
 /* Leaves out->data NULL if there is no such file. */
 static int read_file(struct buffer *out, const char *path, size_t max_bytes, struct error *err)
 {
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return errno == ENOENT ? 0 : error_set(err, errno, "cannot open %s: %m", path);
-    char chunk[4096];
-    size_t size_bytes;
-    do {
-        size_bytes = fread(chunk, 1, sizeof chunk, file);
-        buffer_append(out, chunk, size_bytes);
-    } while (size_bytes && !out->failed && out->size_bytes <= max_bytes);
-    int rc = 0;
-    if (ferror(file) || out->failed)
-        rc = error_set(err, out->failed ? ENOMEM : errno, "cannot read %s: %m", path);
-    else if (out->size_bytes > max_bytes)
-        rc = error_set(err, EFBIG, "%s is larger than %zu MiB", path, max_bytes >> 20);
-    fclose(file);
-    return rc;
+    int rc = text_file_read(out, path, max_bytes, err);
+    return rc == -ENOENT ? 0 : rc;
 }
 
 static const char *path_in(char path[static PATH_MAX], const char *model_dir, const char *name)

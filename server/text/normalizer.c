@@ -5,6 +5,22 @@
 #include <errno.h>
 #include <string.h>
 
+enum { MAX_GROWTH = 64 };
+
+/* How many times as long the steps could make a text of one byte, or any other. NFC is left out. */
+static double growth(const struct normalizer *normalizer)
+{
+    double factor = 1;
+    for (int i = 0; i < normalizer->n_steps; i++) {
+        const struct normalizer_step *step = &normalizer->steps[i];
+        if (step->kind == NORMALIZE_PREPEND)
+            factor += (double)step->to.size_bytes;
+        else if (step->to.size_bytes > step->from.size_bytes)
+            factor *= (double)step->to.size_bytes / (double)step->from.size_bytes;
+    }
+    return factor;
+}
+
 static int add_step(void *context, const json_t *json, struct error *err)
 {
     struct normalizer *normalizer = context;
@@ -28,6 +44,8 @@ static int add_step(void *context, const json_t *json, struct error *err)
     }
     buffer_append(&step->from, json_string_value(from), json_string_length(from));
     buffer_append(&step->to, json_string_value(to), json_string_length(to));
+    if (growth(normalizer) > MAX_GROWTH)
+        return error_set(err, ENOTSUP, "it could make a text more than %d times as long", MAX_GROWTH);
     return step->from.failed || step->to.failed ? error_set(err, ENOMEM, "%m") : 0;
 }
 

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { HEAP_LIMIT_KIB = 512 << 10 };
+enum { HEAP_LIMIT_KIB = 512 << 10, BASE_STEPS = 1 << 20, STEPS_PER_BYTE = 64 };
 
 /* The functions below read the construct at `at`, in a source that ends in NUL. They append its
  * translation and return how many bytes they read, or return 0 to refuse it. */
@@ -163,8 +163,6 @@ static bool prepare(struct pattern_scratch *scratch)
         pattern_scratch_free(scratch);
         return false;
     }
-    /* One pass back over a long run of blanks would exceed the default. */
-    pcre2_set_match_limit(scratch->limits, UINT32_MAX);
     pcre2_set_heap_limit(scratch->limits, HEAP_LIMIT_KIB);
     return true;
 }
@@ -174,6 +172,9 @@ int pattern_find(const pcre2_code *pattern, struct pattern_scratch *scratch, con
 {
     if (!scratch->match && !prepare(scratch))
         return error_set(err, ENOMEM, "%m");
+    /* Enough to go back over a long run of blanks, and an end to a pattern that backtracks without one. */
+    pcre2_set_match_limit(scratch->limits,
+                          MIN(BASE_STEPS + STEPS_PER_BYTE * (size_bytes - from), UINT32_MAX));
     /* The UTF-8 check would read the rest of the text anew for every match. */
     int rc = pcre2_match(pattern, (PCRE2_SPTR)text, size_bytes, from, PCRE2_NO_UTF_CHECK, scratch->match,
                          scratch->limits);

@@ -3,6 +3,7 @@
 #include "server/text/tokenizer.h"
 
 #include "base/macros.h"
+#include "base/text_file.h"
 #include "server/text/added_tokens.h"
 #include "server/text/alphabet.h"
 #include "server/text/bpe.h"
@@ -16,6 +17,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
+
+enum { MAX_FILE_BYTES = 256 << 20 };
 
 struct tokenizer {
     struct added_tokens raw_tokens, normalized_tokens;
@@ -221,24 +224,18 @@ static int load_components(struct loader *loader, const char *folder, struct err
     return 0;
 }
 
-/* jansson's own file reader takes a lock for every byte. */
-static size_t read_chunk(void *chunk, size_t size_bytes, void *file)
-{
-    size_t read_bytes = fread(chunk, 1, size_bytes, file);
-    return ferror(file) ? (size_t)-1 : read_bytes;
-}
-
 static int read_json(json_t **out, const char *folder, const char *name, size_t flags, struct error *err)
 {
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/%s", folder, name) >= (int)sizeof path)
         return error_set(err, ENAMETOOLONG, "cannot open %s: %m", name);
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return error_set(err, errno, "cannot open %s: %m", path);
+    struct buffer text = {0};
+    int rc = text_file_read(&text, path, MAX_FILE_BYTES, err);
+    if (rc)
+        return rc;
     json_error_t cause;
-    *out = json_load_callback(read_chunk, file, flags | JSON_ALLOW_NUL, &cause);
-    fclose(file);
+    *out = json_loadb(text.data, text.size_bytes, flags | JSON_ALLOW_NUL, &cause);
+    buffer_free(&text);
     return *out ? 0 : error_set(err, EINVAL, "%s: line %d: %s", path, cause.line, cause.text);
 }
 
@@ -303,12 +300,13 @@ struct encoder {
     struct buffer segment, segment_spans; /* What lies between two added tokens. */
     struct bpe_scratch scratch;
     struct buffer ids;
+    size_t max_ids;
 };
 
 static int encode_word(void *context, const char *word, size_t size_bytes, struct error *err)
 {
     struct encoder *e = context;
-    return bpe_encode(e->tokenizer->bpe, &e->scratch, word, size_bytes, &e->ids, err);
+    return bpe_encode(e->tokenizer->bpe, &e->scratch, word, size_bytes, &e->ids, e->max_ids, err);
 }
 
 /* Copies a range of the input, and the parts of the plain spans that fall within it. */
@@ -395,7 +393,10 @@ int tokenizer_encode(const struct tokenizer *tokenizer, const struct tokenizer_i
     int rc = check_utf8(input->text, input->size_bytes, err);
     if (rc)
         return rc;
-    struct encoder e = {.tokenizer = tokenizer, .input = input};
+    const size_t max_ids = input->max_ids ? input->max_ids : SIZE_MAX / 2;
+    /* A repeated opening is dropped only at the end. */
+    struct encoder e = {tokenizer, input,
+                        .max_ids = max_ids + tokenizer->opening_ids.size_bytes / sizeof **ids};
     if (input->framing != TOKENIZER_FRAME_NONE)
         buffer_append(&e.ids, tokenizer->opening_ids.data, tokenizer->opening_ids.size_bytes);
     rc = tokenizer->bpe ? encode_text(&e, err)
@@ -406,6 +407,8 @@ int tokenizer_encode(const struct tokenizer *tokenizer, const struct tokenizer_i
         drop_repeated_opening(&e.ids, tokenizer->opening_ids.size_bytes);
     if (!rc && e.ids.failed)
         rc = error_set(err, ENOMEM, "%m");
+    if (rc == -E2BIG || (!rc && e.ids.size_bytes / sizeof **ids > max_ids))
+        rc = error_set(err, E2BIG, "the text has more than %zu tokens", max_ids);
 
     buffer_free(&e.segment);
     buffer_free(&e.segment_spans);

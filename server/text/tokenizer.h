@@ -29,10 +29,11 @@ struct tokenizer_input {
     /* What a client wrote. The spelling of a special token is plain text if it overlaps one of these. */
     const struct text_span *plain_spans;
     size_t n_plain_spans;
+    size_t max_ids; /* Unless 0, encoding gives up as soon as there are bound to be more. */
 };
 
 /* The caller frees *ids, which may be NULL when *n_ids is 0. On failure both are untouched, and the
- * result is -ENOMEM, or -EINVAL when the text is at fault. */
+ * result is -ENOMEM, -E2BIG for more than max_ids, or -EINVAL when the text is at fault. */
 int tokenizer_encode(const struct tokenizer *tokenizer, const struct tokenizer_input *input, int32_t **ids,
                      size_t *n_ids, struct error *err);
 

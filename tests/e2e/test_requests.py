@@ -70,8 +70,7 @@ def test_tools_are_rendered_as_python_would(server):
 
 @pytest.mark.parametrize("character", ["q", " ", "\n", "7", "漢"])
 def test_a_million_of_one_character(server, character):
-    reply = server.post(COMPLETIONS, {"prompt": character * 10**6})
-    assert f"the prompt has {10**6 * len(character.encode()) + 1}" in reply.error["message"]
+    assert server.ask("/tokenize", prompt=character * 10**6)["tokens"] == [BOS, *character.encode() * 10**6]
 
 
 def test_what_clients_add_is_tolerated(server):

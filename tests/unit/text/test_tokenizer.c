@@ -26,7 +26,8 @@ static void check_framed(const struct tokenizer *tokenizer, enum tokenizer_frami
         else
             buffer_append(&text, marked, 1);
     }
-    const struct tokenizer_input input = {text.data, text.size_bytes, framing, spans, n_spans};
+    const struct tokenizer_input input = {text.data, text.size_bytes, framing, spans,
+                                          .n_plain_spans = n_spans};
     int32_t *ids;
     struct error err;
     assert_int_equal(tokenizer_encode(tokenizer, &input, &ids, &n_ids, &err), 0);
@@ -170,6 +171,7 @@ static void check_refusal(json_t *file, const char *config, int code, const char
         fail_msg("\"%s\" lacks \"%s\"", err.message, words);
 }
 
+#define A16 "aaaaaaaaaaaaaaaa"
 #define SPLIT(regex)                                                                                         \
     "{'pre_tokenizer': {'type': 'Split', 'behavior': 'Isolated', 'pattern': {'Regex': '" regex "'}}}"
 
@@ -193,6 +195,8 @@ TEST(refusals_name_the_file_and_the_cause)
         {SPLIT("[a[b]]"), ENOTSUP, "[b]]"},
         {SPLIT("(?i:ss)"), ENOTSUP, "ss)"},
         {SPLIT("(a"), EINVAL, "parenthesis"},
+        {"{'normalizer': {'type': 'Replace', 'pattern': {'String': 'a'}, 'content': '" A16 A16 A16 A16 "a'}}",
+         ENOTSUP, "64 times as long"},
         {"{'model': {'vocab': []}}", EINVAL, "no vocabulary"},
         {"{'model': {'vocab': {'a': 4294967301}}}", EINVAL, "an id is not"},
         {"{'model': {'merges': [['a', 1]]}}", EINVAL, "merge 0 is not a pair"},
@@ -206,6 +210,36 @@ TEST(refusals_name_the_file_and_the_cause)
     check_refusal(fixture_byte_level(MERGES("x y")), "{'a':", EINVAL, "/tokenizer_config.json: line 1");
     check_refusal(fixture_byte_level(MERGES("x y")), "{'add_bos_token': true, 'bos_token': '<b>'}", EINVAL,
                   "/tokenizer_config.json: add_bos_token");
+}
+
+static int encode_within(const struct tokenizer *tokenizer, const char *text, size_t max_ids)
+{
+    const struct tokenizer_input input = {text, strlen(text), TOKENIZER_FRAME_CHAT, .max_ids = max_ids};
+    int32_t *ids = NULL;
+    int rc = tokenizer_encode(tokenizer, &input, &ids, &(size_t){0}, &(struct error){0});
+    free(ids);
+    return rc;
+}
+
+TEST(encoding_stops_at_the_limit_on_ids)
+{
+    struct tokenizer *t =
+        fixture_load(fixture_byte_level(MERGES("q q")), "{'add_bos_token': true, 'bos_token': '<s>'}");
+    assert_int_equal(encode_within(t, "<s>qqqq", 3), 0);
+    assert_int_equal(encode_within(t, "<s>qqqqq", 3), -E2BIG);
+    enum { N = 9 << 20 }; /* Read to its end, this word would be refused for its own length. */
+    char *word = test_calloc(N + 1, 1);
+    assert_int_equal(encode_within(t, memset(word, 'q', N), 1000), -E2BIG);
+    test_free(word);
+    tokenizer_free(t);
+}
+
+TEST(a_pattern_that_backtracks_without_end_is_stopped)
+{
+    struct tokenizer *t =
+        fixture_load(fixture_patch(fixture_sentencepiece(MERGES("q q")), SPLIT("(?:a+)+$")), NULL);
+    assert_int_equal(encode_within(t, A16 "aaaaaaaaaa!", 0), -EINVAL);
+    tokenizer_free(t);
 }
 
 struct long_run {
@@ -318,6 +352,8 @@ int main(void)
         cmocka_unit_test(added_tokens_strip_and_respect_words),
         cmocka_unit_test(a_chat_gets_exactly_one_bos),
         cmocka_unit_test(refusals_name_the_file_and_the_cause),
+        cmocka_unit_test(encoding_stops_at_the_limit_on_ids),
+        cmocka_unit_test(a_pattern_that_backtracks_without_end_is_stopped),
         cmocka_unit_test(long_runs_encode_side_by_side_on_small_stacks),
         cmocka_unit_test(qwen3_gives_the_recorded_ids),
     };
