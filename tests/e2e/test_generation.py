@@ -234,6 +234,15 @@ def test_a_cache_hit_answers_as_a_miss(server, n_tokens):
     assert ask(n_tokens + 10)[1] == 0
 
 
+def test_a_second_turn_is_the_same_from_the_cache(server):
+    fields = {"seed": 3, "ignore_eos": True, "max_tokens": 80, "logprobs": True, "top_logprobs": 2}
+    messages = [{"role": "user", "content": "a turn that ends within its third page " * 4}]
+    messages += [server.ask(CHAT, messages=messages, **fields)["choices"][0]["message"], *HI]
+    hit, miss = (server.ask(CHAT, messages=messages, cache_salt=salt, **fields) for salt in (None, "other"))
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (hit, miss)] == [128, 0]
+    assert hit["choices"] == miss["choices"]
+
+
 def test_alone_or_in_a_crowd(server):
     prompts = [letter * (3 + 5 * i) for i, letter in enumerate("abcdefghijklmnopqrstuvwxyz")]
     alone = [babble(server, prompt, logprobs=1) for prompt in prompts]

@@ -21,6 +21,7 @@ static const char *const families[] = {
                    " \"scale_emb\": 1, \"scale_depth\": 1, \"dim_model_base\": 128",
     [RIG_BDH] = "\"model_type\": \"bdh\", \"n_layer\": 2, \"n_embd\": 32, \"n_head\": 2,"
                 " \"mlp_internal_dim_multiplier\": 2",
+    [RIG_NSA] = "\"model_type\": \"llama-nsa\", \"block_size\": 64, \"block_counts\": 2, \"window_size\": 48",
 };
 
 struct rig *rig_open(struct device *device, enum rig_model model)

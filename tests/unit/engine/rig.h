@@ -33,7 +33,7 @@ struct job {
     char error[128];
 };
 
-enum rig_model { RIG_DENSE, RIG_SPARSE, RIG_HYBRID, RIG_BDH };
+enum rig_model { RIG_DENSE, RIG_SPARSE, RIG_HYBRID, RIG_BDH, RIG_NSA };
 
 /* Takes over the device. Sparse attention starts at position 256. */
 struct rig *rig_open(struct device *device, enum rig_model model);

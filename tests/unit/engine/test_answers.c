@@ -216,6 +216,7 @@ int main(void)
         {"hybrid", RIG_HYBRID, false},
         {"hybrid, deferred", RIG_HYBRID, true},
         {"bdh", RIG_BDH, false},
+        {"nsa", RIG_NSA, false},
     };
     int n_failed = 0;
     for (size_t i = 0; i < ARRAY_LEN(runs); i++) {
