@@ -6,6 +6,7 @@ token it babbles letters without end, which depend on the whole context as a rea
 
 import itertools
 import json
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -174,3 +175,7 @@ def write(folder: Path, tokenizer: TokenizerKind | None = "byte-level", **genera
         (folder / name).write_text(json.dumps(content))
     save_file(_weights(), folder / "model.safetensors")
     return folder
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
