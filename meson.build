@@ -40,4 +40,5 @@ if get_option('tests')
   subdir('tests/emulator')
   subdir('tests/kernels')
   subdir('tests/e2e')
+  subdir('tests/fuzz')
 endif

@@ -1,0 +1,14 @@
+# They link only with clang; tests/fuzz/run builds them. The first takes sources, to spare it the kernels.
+checkpoint_dep = declare_dependency(
+  sources: files('../../server/model/fields.c', '../../server/model/files.c', '../../server/model/safetensors.c'),
+  dependencies: [base_dep, jansson, libm],
+)
+foreach name, dep : {
+  'safetensors': checkpoint_dep, 'tokenizer': text_dep, 'template': template_dep, 'request': proto_dep,
+}
+  executable('fuzz_' + name, name + '.c', 'fuzz.c',
+    dependencies: [dep, utf8proc],
+    link_args: '-fsanitize=fuzzer',
+    build_by_default: false,
+  )
+endforeach
