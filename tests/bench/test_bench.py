@@ -54,13 +54,21 @@ def test_every_case_runs(tmp_path):
     )
     records = [json.loads(line) for line in (tmp_path / "figures").read_text().splitlines()]
     cases = {record["case"]: record for record in records}
-    assert {case.split("/")[0] for case in cases} == {"gemm", "dense", "infllm", "linear", "step", "serve"}
+    assert {case.split("/")[0] for case in cases} == {
+        "gemm",
+        "dense",
+        "infllm",
+        "linear",
+        "nsa",
+        "step",
+        "serve",
+    }
     assert cases["serve/sweep/512/decode"]["peer"] > 0
     assert "serve/long/1024" in cases
     for record in records:
         assert record.keys() == {"case", "card", "ours", "peer", "peer_name", "floor", "unit"}
         assert record["ours"] > 0
-        assert record["peer"] or record["case"].startswith(("serve/", "step/", "linear/"))
+        assert record["peer"] or record["case"].startswith(("serve/", "step/", "linear/", "nsa/"))
     assert "top_blocks" in table
     assert "neighbouring tokens share" in table.partition("serve/")[2]
 

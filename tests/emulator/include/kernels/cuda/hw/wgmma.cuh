@@ -67,7 +67,8 @@ void wgmma_bf16(float (&d)[Count], wgmma_tile a, wgmma_tile b, bool accumulate)
 template <bool F16, bool TransposedA, bool TransposedB>
 void wgmma_16bit(float (&d)[64], wgmma_tile a, wgmma_tile b, bool accumulate)
 {
-    emulator::start_wgmma({emulator::wgmma_form::bf16, d, 128, accumulate, a, b, {}, 0, F16, TransposedA, TransposedB});
+    emulator::start_wgmma(
+        {emulator::wgmma_form::bf16, d, 128, accumulate, a, b, {}, 0, F16, TransposedA, TransposedB});
 }
 
 template <bool Transposed, int Count>
