@@ -74,20 +74,20 @@ class Harness:
         self.settings, self.shape, self.device = settings, settings.shape, settings.device
         self.on_gpu = self.device == "cuda"
         self.sharing_notes: dict[int, str] = {}  # By length, to spare later cases a prefill.
-        self.library = library = ctypes.CDLL(str(BUILD / "kernels/libskim.so"))
+        self.libskim = libskim = ctypes.CDLL(str(BUILD / "kernels/libskim.so"))
         self.handle, err = ctypes.POINTER(abi.Device)(), abi.Error()
         out = ctypes.byref(self.handle)
         if self.on_gpu:
-            status = library.cuda_device_open(out, 0, ctypes.byref(err))
+            status = libskim.cuda_device_open(out, 0, ctypes.byref(err))
         else:
-            status = library.cpu_device_open(out, ctypes.byref(err))
+            status = libskim.cpu_device_open(out, ctypes.byref(err))
         if status:
             raise RuntimeError(err.message.decode())
         self.ops = self.handle.contents.ops.contents
         self.card: str = self.handle.contents.name.decode()
         if self.on_gpu:
-            library.cuda_device_stream.restype = ctypes.c_void_p
-            self._stream = torch.cuda.ExternalStream(library.cuda_device_stream(self.handle))  # type: ignore[no-untyped-call]
+            libskim.cuda_device_stream.restype = ctypes.c_void_p
+            self._stream = torch.cuda.ExternalStream(libskim.cuda_device_stream(self.handle))  # type: ignore[no-untyped-call]
             torch.cuda.set_stream(self._stream)
         else:
             torch.set_num_threads(1)  # Its idle threads would spin beside the device's.

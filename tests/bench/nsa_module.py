@@ -78,9 +78,9 @@ class Module:
     def __init__(
         self, harness: Harness, layer: Layer, lengths: Sequence[int], order: str = "auto", chunk_rows: int = 0
     ) -> None:
-        self.harness, self.library, self.handle = harness, harness.library, ctypes.c_void_p()
-        self.library.nsa_module_saved_bytes.restype = ctypes.c_size_t
-        self.library.nsa_module_workspace_bytes.restype = ctypes.c_size_t
+        self.harness, self.libskim, self.handle = harness, harness.libskim, ctypes.c_void_p()
+        self.libskim.nsa_module_saved_bytes.restype = ctypes.c_size_t
+        self.libskim.nsa_module_workspace_bytes.restype = ctypes.c_size_t
         config = abi.NsaModuleConfig(
             size_bytes=ctypes.sizeof(abi.NsaModuleConfig),
             inv_freq=layer.inv_freq(),
@@ -95,7 +95,7 @@ class Module:
         )
         cu_seqlens, err = (ctypes.c_int32 * (len(lengths) + 1))(0, *accumulate(lengths)), abi.Error()
         arguments = ctypes.byref(config), cu_seqlens, len(lengths), ctypes.byref(err)
-        if self.library.nsa_module_new(ctypes.byref(self.handle), harness.handle, *arguments):
+        if self.libskim.nsa_module_new(ctypes.byref(self.handle), harness.handle, *arguments):
             raise ValueError(err.message.decode())
         self.chosen = torch.zeros(
             layer.n_kv_heads, sum(lengths), layer.n_chosen, dtype=torch.int32, device=harness.device
@@ -103,7 +103,7 @@ class Module:
         self.keep_chosen = False
 
     def __del__(self) -> None:
-        self.library.nsa_module_free(self.handle)
+        self.libskim.nsa_module_free(self.handle)
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         y: Tensor = Function.apply(self, x, *parameters)
@@ -117,7 +117,7 @@ class Module:
             x=x,
             parameters=as_struct(parameters),
             saved=saved,
-            workspace=self.memory(self.library.nsa_module_workspace_bytes(self.handle, backward)),
+            workspace=self.memory(self.libskim.nsa_module_workspace_bytes(self.handle, backward)),
             chosen=self.chosen,
             keep_chosen=self.keep_chosen,
         )
@@ -130,9 +130,9 @@ def address(tensor: Tensor) -> ctypes.c_void_p:
 class Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, module: Module, x: Tensor, *parameters: Tensor) -> Tensor:
-        saved, y = module.memory(module.library.nsa_module_saved_bytes(module.handle)), torch.empty_like(x)
+        saved, y = module.memory(module.libskim.nsa_module_saved_bytes(module.handle)), torch.empty_like(x)
         this_pass = module.new_pass(saved, x, parameters, backward=False)
-        module.library.nsa_module_forward(module.handle, ctypes.byref(this_pass), address(y))
+        module.libskim.nsa_module_forward(module.handle, ctypes.byref(this_pass), address(y))
         ctx.module = module
         ctx.save_for_backward(saved, x, *parameters)
         return y
@@ -142,7 +142,7 @@ class Function(torch.autograd.Function):
         module, (saved, x, *parameters), d_y = ctx.module, ctx.saved_tensors, d_outputs[0].contiguous()
         d_x, *gradients = (torch.empty_like(tensor) for tensor in (x, *parameters))
         this_pass = module.new_pass(saved, x, parameters, backward=True)
-        module.library.nsa_module_backward(
+        module.libskim.nsa_module_backward(
             module.handle,
             ctypes.byref(this_pass),
             address(d_y),

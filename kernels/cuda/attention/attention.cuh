@@ -81,7 +81,8 @@ class blend
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const int entry = min(done + i, count - 1) * step;
-                entries[i] = {*reinterpret_cast<const bf16_vector<Count> *>(outputs + entry * D), log_sums[entry]};
+                entries[i] = {*reinterpret_cast<const bf16_vector<Count> *>(outputs + entry * D),
+                              log_sums[entry]};
             }
 #pragma unroll
             for (int i = 0; i < 8; i++) {
@@ -125,13 +126,16 @@ int first_by_block(sparse_order order, int group);
 
 /* The chosen blocks of the sparse rows at positions [from, to), into out [n_rows][n_heads].
  * A block is a page, or a half or a quarter of one. */
-void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to, int block_tokens = PAGE_TOKENS);
-void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from, void *workspace, int block_tokens = PAGE_TOKENS);
+void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from,
+                            int to, int block_tokens = PAGE_TOKENS);
+void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from,
+                            void *workspace, int block_tokens = PAGE_TOKENS);
 size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits, int block_tokens = PAGE_TOKENS);
 
 /* What prefill rows see in the view, on top of `chosen` for the sparse ones if that has outputs. FP8 out needs
  * heads of 128. log_sums [n_rows][n_heads] is optional. */
-void attend_prefill(cuda_device &device, const attend_params &p, const key_view &view, const partials &chosen, float *log_sums = nullptr);
+void attend_prefill(cuda_device &device, const attend_params &p, const key_view &view, const partials &chosen,
+                    float *log_sums = nullptr);
 
 void score_prefill(cuda_device &device, const score_blocks_params &p);
 void score_decode(cuda_device &device, const score_blocks_params &p);

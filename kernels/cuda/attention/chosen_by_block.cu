@@ -101,8 +101,8 @@ __global__ void invert_kernel(const __grid_constant__ attend_params p, const pas
     const int key = block * pass.block_tokens, place = atomicAdd(&pass.lengths[counter], 1);
     pass.lists[list + place] = pair;
     if (place % (JOB_ROWS / pass.group) == 0)
-        pass.jobs[atomicAdd(&pass.n_jobs[0], 1)] = {pages_of(p.batch, seq)[key / PAGE_TOKENS], key % PAGE_TOKENS, kv_head, counter, place,
-                                                    list};
+        pass.jobs[atomicAdd(&pass.n_jobs[0], 1)] = {
+            pages_of(p.batch, seq)[key / PAGE_TOKENS], key % PAGE_TOKENS, kv_head, counter, place, list};
 }
 
 template <int D>
@@ -115,8 +115,8 @@ struct alignas(1024) block_shared {
 
 /* One warpgroup takes the job's rows 64 at a time, and loads the next queries under the second product. */
 template <int D>
-__device__ __forceinline__ void attend_job(block_shared<D> &shared, const attend_params &p,
-                                           const pass &pass, int first_key, int n_rows, int parity)
+__device__ __forceinline__ void attend_job(block_shared<D> &shared, const attend_params &p, const pass &pass,
+                                           int first_key, int n_rows, int parity)
 {
     const partials &out = pass.pairs;
     const int row = int(threadIdx.x) / 32 * 16 + lane_index() / 4;

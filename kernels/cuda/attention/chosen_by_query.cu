@@ -36,7 +36,9 @@ __device__ void load_blocks(query_shared<D> &shared, const attend_params &p, con
     const int32_t *list = p.chosen + (int64_t(t.kv_head) * p.batch.n_rows + t.first_row + lane) * n_chosen;
     int n_read = lane < t.n_tokens ? 0 : n_chosen;
     const auto read = [&] { return n_read < n_chosen ? list[n_read++] : INT32_MAX; };
-    const auto page_of = [&](int block) { return block < INT32_MAX ? pages[unsigned(block * t.block_tokens) / PAGE_TOKENS] : 0; };
+    const auto page_of = [&](int block) {
+        return block < INT32_MAX ? pages[unsigned(block * t.block_tokens) / PAGE_TOKENS] : 0;
+    };
     int mine = read(), after = read(), page = page_of(mine);
 
     ring_cursor at;
@@ -128,7 +130,8 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (warp < TILE_TOKENS) {
         grow_registers<160>();
         if (warp < t.n_tokens)
-            attend_token<SmallBlocks>(shared, p, out, (t.first_row + warp) * p.n_heads + t.kv_head * group, group, block_tokens, warp);
+            attend_token<SmallBlocks>(shared, p, out, (t.first_row + warp) * p.n_heads + t.kv_head * group,
+                                      group, block_tokens, warp);
     } else {
         shrink_registers<32>();
         if (warp == TILE_TOKENS)
@@ -137,7 +140,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 }
 
 template <int D>
-void launch_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to, int block_tokens)
+void launch_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to,
+                     int block_tokens)
 {
     const int most_tiles = (p.batch.n_rows / TILE_TOKENS + p.batch.n_seqs) * p.cache.n_kv_heads;
     const launch_shape shape = {dim3(most_tiles), THREADS, sizeof(query_shared<D>)};
@@ -149,7 +153,9 @@ void launch_by_query(cuda_device &device, const attend_params &p, const partials
 
 } // namespace
 
-void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to, int block_tokens)
+void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from,
+                            int to, int block_tokens)
 {
-    (p.cache.head_dim == 64 ? launch_by_query<64> : launch_by_query<128>)(device, p, out, from, to, block_tokens);
+    (p.cache.head_dim == 64 ? launch_by_query<64> : launch_by_query<128>)(device, p, out, from, to,
+                                                                          block_tokens);
 }

@@ -96,8 +96,7 @@ __device__ __forceinline__ void load_window_steps(prefill_shared<D> &shared, con
 }
 
 template <int D>
-__device__ void load_tiles(prefill_shared<D> &shared, const prefill_params &p,
-                           int group)
+__device__ void load_tiles(prefill_shared<D> &shared, const prefill_params &p, int group)
 {
     const int lane = lane_index(), n_blocks = int(gridDim.x);
     const auto count = [&](int seq) {
@@ -257,8 +256,7 @@ struct tile_math {
 };
 
 template <int D>
-__device__ void compute_tiles(prefill_shared<D> &shared, const prefill_params &p,
-                              int group, int warp)
+__device__ void compute_tiles(prefill_shared<D> &shared, const prefill_params &p, int group, int warp)
 {
     const int row = warp * 16 + lane_index() / 4, my_turn = 1 + warp / 4, other_turn = 2 - warp / 4;
     if (warp / 4 == 1)
@@ -356,7 +354,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 } // namespace
 
-void attend_prefill(cuda_device &device, const attend_params &attend, const key_view &view, const partials &chosen, float *log_sums)
+void attend_prefill(cuda_device &device, const attend_params &attend, const key_view &view,
+                    const partials &chosen, float *log_sums)
 {
     const prefill_params p = {attend, view, chosen, log_sums};
     const int group = p.n_heads / p.cache.n_kv_heads;

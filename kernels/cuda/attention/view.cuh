@@ -7,15 +7,19 @@
 /* A row sees the keys before n_first and those from first_local() on, as far as last(). */
 struct key_view {
     int n_first;
-    int first_sparse;  /* From this position on, the local keys start ... */
-    int grain, reach;  /* ... `reach` before the row's position, rounded down to this power of two. */
-    int first_key;     /* Where they start for earlier rows. */
+    int first_sparse;     /* From this position on, the local keys start ... */
+    int grain, reach;     /* ... `reach` before the row's position, rounded down to this power of two. */
+    int first_key;        /* Where they start for earlier rows. */
     window_pages windows; /* If it has data, the keys are its slots and not tokens. */
 
     static key_view of(const sparsity &blocks)
     {
-        return {blocks.init_blocks * PAGE_TOKENS, blocks.first_sparse, PAGE_TOKENS,
-                blocks.local_blocks * PAGE_TOKENS, 0, {}};
+        return {blocks.init_blocks * PAGE_TOKENS,
+                blocks.first_sparse,
+                PAGE_TOKENS,
+                blocks.local_blocks * PAGE_TOKENS,
+                0,
+                {}};
     }
 
     __device__ int first_local(int position) const
@@ -87,9 +91,10 @@ __device__ __forceinline__ void load_keys_and_values(uint8_t *to, mbarrier &barr
     __syncwarp();
     if (windows.data) {
         for (int half = 0; half < 2; half++)
-            load_windows<D, PAGE_TOKENS>(to + half * kv_half_bytes(D), barrier, windows, head, first_key, half);
+            load_windows<D, PAGE_TOKENS>(to + half * kv_half_bytes(D), barrier, windows, head, first_key,
+                                         half);
     } else if (lane_index() == 0) {
-        bulk_load(to, kv_block(cache, head.pages[first_key / PAGE_TOKENS], head.kv_head), 2 * kv_half_bytes(D),
-                  barrier);
+        bulk_load(to, kv_block(cache, head.pages[first_key / PAGE_TOKENS], head.kv_head),
+                  2 * kv_half_bytes(D), barrier);
     }
 }
