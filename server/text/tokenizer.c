@@ -142,11 +142,13 @@ static int load_config_tokens(struct loader *loader, json_t *tokens, struct erro
     return rc;
 }
 
-static int append_id(struct buffer *ids, const json_t *json, struct error *err)
+static int append_id(const struct tokenizer *t, struct buffer *ids, const json_t *json, struct error *err)
 {
     int32_t id = token_table_read_id(json, err);
     if (id < 0)
         return id;
+    if (id >= tokenizer_n_ids(t))
+        return error_set(err, EINVAL, "the id %d is not in the vocabulary", id);
     buffer_append(ids, &id, sizeof id);
     return ids->failed ? error_set(err, ENOMEM, "%m") : 0;
 }
@@ -173,7 +175,7 @@ static int add_post_processor(void *context, const json_t *json, struct error *e
         if (!json_is_array(ids))
             return error_set(err, EINVAL, "the special token \"%s\" has no ids", name);
         for (size_t j = 0; j < json_array_size(ids) && !rc; j++)
-            rc = append_id(side, json_array_get(ids, j), err);
+            rc = append_id(t, side, json_array_get(ids, j), err);
     }
     return rc;
 }
@@ -193,7 +195,7 @@ static int load_bos_flag(struct loader *loader, json_t *flag, struct error *err)
     const json_t *id = json_object_get(loader->added_ids, name);
     if (!id && !(id = json_object_get(loader->vocab, name)))
         return error_set(err, EINVAL, "the bos_token \"%s\" is not in the vocabulary", name);
-    return append_id(&loader->tokenizer->opening_ids, id, err);
+    return append_id(loader->tokenizer, &loader->tokenizer->opening_ids, id, err);
 }
 
 static int load_components(struct loader *loader, const char *folder, struct error *err)

@@ -197,6 +197,9 @@ TEST(refusals_name_the_file_and_the_cause)
         {SPLIT("(a"), EINVAL, "parenthesis"},
         {"{'normalizer': {'type': 'Replace', 'pattern': {'String': 'a'}, 'content': '" A16 A16 A16 A16 "a'}}",
          ENOTSUP, "64 times as long"},
+        {"{'post_processor': {'type': 'TemplateProcessing', 'single': [{'SpecialToken': {'id': 's'}}],"
+         " 'special_tokens': {'s': {'ids': [999]}}}}",
+         EINVAL, "post_processor: the id 999 is not in"},
         {"{'model': {'vocab': []}}", EINVAL, "no vocabulary"},
         {"{'model': {'vocab': {'a': 4294967301}}}", EINVAL, "an id is not"},
         {"{'model': {'merges': [['a', 1]]}}", EINVAL, "merge 0 is not a pair"},
