@@ -48,6 +48,6 @@ def test_a_second_question(load, server):
 
 
 def test_a_long_prefill_holds_up_neither_a_stream_nor_a_short_request(load, serve, model, fault):
-    server = serve(model, "--max-num-batched-tokens", 128, **fault.options)
+    server = serve(model, "--max-num-batched-tokens", 64, **fault.options)
     fault.begin("slow")
     assert load(server, "gap --token-ids 256 --document-tokens 1000 --short-after 0.05")["short_came_first"]

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Runs the tests that use threads under ThreadSanitizer, on the CPU: the engine's, and the daemon's over HTTP.
+set -euo pipefail
+# shellcheck source=tests/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+
+install_packages libcmocka-dev python3-venv
+install_python_packages
+export SKIMD_BUILD_DIR=$root/build-tsan SKIMD_TEST_DEVICE=cpu TSAN_OPTIONS=halt_on_error=1
+configure "$SKIMD_BUILD_DIR" -Dcuda=disabled -Demulator=false -Db_sanitize=thread
+ninja -C "$SKIMD_BUILD_DIR" skimd tests/e2e/skimd-faulty tests/unit/engine/test_engine
+"$SKIMD_BUILD_DIR/tests/unit/engine/test_engine"
+"$python" -m pytest -m 'not unsanitized' tests/e2e/test_{generation,http,lifecycle,limits,load}.py
