@@ -12,3 +12,4 @@ text_dep = declare_dependency(
 )
 
 subdir('jinja')
+subdir('grammar')
