@@ -1,27 +1,112 @@
 #include "base/log.h"
 
+#include "base/buffer.h"
+
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
+#include <time.h>
 
-enum { MAX_TEXT_BYTES = 1024, MAX_PREFIX_BYTES = 32, ESCAPE_BYTES = 4 };
+enum { MAX_TEXT_BYTES = 1024 };
 
-void log_write(enum log_level level, const char *format, ...)
+static enum log_format line_format;
+
+void log_set_format(enum log_format format)
+{
+    line_format = format;
+}
+
+/* The length of the UTF-8 character at c, or 0 if it is a control character or malformed. */
+static size_t printable_bytes(const unsigned char *c)
+{
+    if (*c < 0x80)
+        return *c >= ' ' && *c != 0x7f;
+    size_t size_bytes = *c < 0xc2 ? 0 : *c < 0xe0 ? 2 : *c < 0xf0 ? 3 : *c < 0xf5 ? 4 : 0;
+    for (size_t i = 1; i < size_bytes; i++)
+        if ((c[i] & 0xc0) != 0x80)
+            return 0;
+    bool overlong = (*c == 0xe0 && c[1] < 0xa0) || (*c == 0xf0 && c[1] < 0x90);
+    bool no_character = (*c == 0xed && c[1] >= 0xa0) || (*c == 0xf4 && c[1] >= 0x90);
+    return overlong || no_character ? 0 : size_bytes;
+}
+
+static void append_text(struct buffer *line, const char *text, bool quoted)
+{
+    buffer_append(line, "\"", quoted);
+    const unsigned char *c = (const unsigned char *)text, *end = c + strnlen(text, MAX_TEXT_BYTES);
+    while (c < end) {
+        size_t size_bytes = printable_bytes(c);
+        if (size_bytes > 0) {
+            buffer_append(line, "\\", quoted && (*c == '"' || *c == '\\'));
+            buffer_append(line, c, size_bytes);
+        } else if (line_format == LOG_FORMAT_JSON) {
+            buffer_printf(line, "\\u%04x", *c < 0x80 ? *c : 0xfffd);
+        } else {
+            buffer_printf(line, "\\x%02x", *c);
+        }
+        c += size_bytes > 0 ? size_bytes : 1;
+    }
+    buffer_append(line, "\"", quoted);
+}
+
+static void append_value(struct buffer *line, const struct log_field *field)
+{
+    if (field->text)
+        append_text(line, field->text, line_format == LOG_FORMAT_JSON || strpbrk(field->text, " \""));
+    else if (isfinite(field->number))
+        buffer_printf(line, "%.15g", field->number);
+    else
+        buffer_append_string(line, "null");
+}
+
+static void format_text(struct buffer *line, enum log_level level, const char *message,
+                        const struct log_field *fields, size_t n_fields)
 {
     static const char *const prefixes[] = {"skimd: ", "skimd: warning: ", "skimd: error: "};
-    char text[MAX_TEXT_BYTES];
+    buffer_append_string(line, prefixes[level]);
+    append_text(line, message, false);
+    for (size_t i = 0; i < n_fields; i++) {
+        if (fields[i].in_message)
+            continue;
+        buffer_printf(line, " %s=", fields[i].name);
+        append_value(line, &fields[i]);
+    }
+    buffer_append_string(line, "\n");
+}
+
+static void format_json(struct buffer *line, enum log_level level, const char *message,
+                        const struct log_field *fields, size_t n_fields)
+{
+    static const char *const levels[] = {"info", "warning", "error"};
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    char seconds[32];
+    strftime(seconds, sizeof seconds, "%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
+    buffer_printf(line, "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"message\":", seconds,
+                  now.tv_nsec / 1000000, levels[level]);
+    append_text(line, message, true);
+    for (size_t i = 0; i < n_fields; i++) {
+        buffer_printf(line, ",\"%s\":", fields[i].name);
+        append_value(line, &fields[i]);
+    }
+    buffer_append_string(line, "}\n");
+}
+
+void log_record(enum log_level level, const struct log_field *fields, size_t n_fields, const char *format,
+                ...)
+{
+    char message[MAX_TEXT_BYTES];
     va_list args;
     va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
+    vsnprintf(message, sizeof message, format, args);
     va_end(args);
 
-    char line[MAX_PREFIX_BYTES + ESCAPE_BYTES * MAX_TEXT_BYTES];
-    int n_bytes = snprintf(line, sizeof line, "%s", prefixes[level]);
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        if (*c < ' ' || *c == 0x7f)
-            n_bytes += snprintf(line + n_bytes, ESCAPE_BYTES + 1, "\\x%02x", *c);
-        else
-            line[n_bytes++] = (char)*c;
-    }
-    line[n_bytes++] = '\n';
-    fwrite(line, 1, (size_t)n_bytes, stderr); /* One write, so that threads' lines do not mix. */
+    struct buffer line = {0};
+    (line_format == LOG_FORMAT_JSON ? format_json : format_text)(&line, level, message, fields, n_fields);
+    if (line.failed) /* Running out of memory is worth hearing of, in any form. */
+        fprintf(stderr, "skimd: %.*s\n", (int)strcspn(message, "\r\n"), message);
+    else
+        fwrite(line.data, 1, line.size_bytes, stderr); /* One write, so that threads' lines do not mix. */
+    buffer_free(&line);
 }

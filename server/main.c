@@ -14,6 +14,7 @@ int main(int argc, char **argv)
         log_error("%s", err.message);
         return EXIT_USAGE;
     }
+    log_set_format(options.log_format);
     if (options.command == COMMAND_HELP) {
         options_print_help(stdout);
         return EXIT_SUCCESS;

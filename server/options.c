@@ -5,12 +5,19 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <jansson.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_PORT = 8000, DEFAULT_MAX_QUEUE = 1024, DEFAULT_SHUTDOWN_TIMEOUT_S = 30, MAX_NAME_BYTES = 64 };
+enum {
+    DEFAULT_PORT = 8000,
+    DEFAULT_MAX_QUEUE = 1024,
+    DEFAULT_SHUTDOWN_TIMEOUT_S = 30,
+    DEFAULT_SSE_KEEP_ALIVE_S = 15
+};
+enum { MAX_NAME_BYTES = 64 };
 
 struct flag;
 
@@ -140,6 +147,55 @@ static int add_model_name(const struct flag *flag, const char *text, void *field
     return 0;
 }
 
+/* Browsers send an origin without a path, so one that has even a slash would never match. */
+static bool is_origin(const char *text)
+{
+    int end = 0;
+    sscanf(text, "%*[a-z0-9+.-]://%*[][a-z0-9._:-]%n", &end);
+    return strcmp(text, "*") == 0 || (end > 0 && !text[end]);
+}
+
+static int add_origin(char *origins, const char *text, size_t size_bytes, struct error *err)
+{
+    char *origin = origins + strlen(origins);
+    if (size_bytes + 2 > (size_t)(origins + MAX_ORIGINS_BYTES - origin))
+        return error_set(err, EINVAL, "the origins may take %d bytes at most", MAX_ORIGINS_BYTES);
+    if (origin > origins)
+        *origin++ = ' ';
+    for (size_t i = 0; i < size_bytes; i++)
+        origin[i] = (char)tolower((unsigned char)text[i]);
+    origin[size_bytes] = '\0';
+    if (!is_origin(origin))
+        return error_set(err, EINVAL,
+                         "expected * or an origin with no path, such as https://example.com, not '%s'",
+                         origin);
+    return 0;
+}
+
+/* A JSON list, as vLLM takes, or origins between commas or spaces. */
+static int add_origins(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    (void)flag;
+    int rc = 0;
+    if (*text != '[') {
+        for (text += strspn(text, ", "); rc == 0 && *text; text += strspn(text, ", ")) {
+            size_t size_bytes = strcspn(text, ", ");
+            rc = add_origin(field, text, size_bytes, err);
+            text += size_bytes;
+        }
+        return rc;
+    }
+    json_t *list = json_loads(text, 0, NULL);
+    bool all_strings = list;
+    for (size_t i = 0; rc == 0 && all_strings && i < json_array_size(list); i++) {
+        const json_t *item = json_array_get(list, i);
+        if ((all_strings = json_is_string(item)))
+            rc = add_origin(field, json_string_value(item), json_string_length(item), err);
+    }
+    json_decref(list);
+    return all_strings ? rc : error_set(err, EINVAL, "expected a JSON list of strings, not '%s'", text);
+}
+
 static int parse_key(const struct flag *flag, const char *text, void *field, struct error *err)
 {
     (void)flag;
@@ -187,6 +243,12 @@ static const struct flag flags[] = {
      .help = "The names that requests may use; replies carry the first. Default: MODEL."},
     {"chat-template", "FILE|TEXT", parse_string, AT(chat_template),
      .help = "A Jinja template in place of the model's own."},
+    {"tool-call-parser", "NAME", parse_string, AT(tool_call_parser),
+     .help = "How the model writes tool calls: hermes, llama3_json, none... Default: auto, from the template."},
+    {"enable-auto-tool-choice", NULL, parse_bool, AT(enable_auto_tool_choice),
+     .help = "Has no effect, since tool calls are always on. For scripts written for vLLM."},
+    {"reasoning-parser", "NAME", parse_string, AT(reasoning_parser),
+     .help = "How the model marks its thinking: qwen3, none... Default: auto, from the template."},
     {"load-format", "auto|dummy", parse_bool, AT(model_options.dummy_weights),
      .help = "dummy makes random weights from config.json alone, for benchmarks."},
 
@@ -198,6 +260,14 @@ static const struct flag flags[] = {
      .help = "Require this bearer token, except on /health, /livez and /metrics."},
     {"api-key-file", "FILE", parse_key_file, AT(api_key),
      .help = "Read the key from a file, which keeps it out of the process list."},
+    {"allowed-origins", "ORIGIN...", add_origins, AT(allowed_origins),
+     .help = "Web pages that may call the API (CORS), or * for all. A JSON list works too. Default: none."},
+    {"sse-keep-alive", "SECONDS", parse_real, AT(sse_keep_alive_s), .max = 86400,
+     .help = "Send a comment on a stream that has been silent this long. 0 is off. Default: 15."},
+    {"enable-reset-prefix-cache", NULL, parse_bool, AT(enable_reset_prefix_cache),
+     .help = "Serve POST /reset_prefix_cache, for benchmarks."},
+    {"log-format", "text|json", parse_enum, AT(log_format),
+     .help = "The form of the lines on stderr. Default: text."},
 
     {"device", "auto|cpu|cuda[:N]", parse_device, AT(device), .max = 1023,
      .help = "auto takes the first GPU if it is usable, and else the CPU."},
@@ -331,8 +401,9 @@ static int read_flag(struct parse *parse, char *const **words)
                  : !flag->value          ? "true"
                  : is_value((*words)[1]) ? *++*words
                                          : NULL);
-    /* Until MODEL has been given, a further word is that and not another name. */
-    while (rc == 0 && flag->parse == add_model_name && parse->options->model && is_value((*words)[1]))
+    /* Until MODEL has been given, a further word is that and not another value. */
+    while (rc == 0 && flag->value && strstr(flag->value, "...") && parse->options->model &&
+           is_value((*words)[1]))
         rc = set(parse, flag, *++*words);
     return rc < 0 ? error_wrap(parse->err, "--%s", flag->name) : 0;
 }
@@ -391,6 +462,9 @@ int options_parse(struct options *out, int argc, char *const *argv, struct error
 {
     *out = (struct options){
         .command = find_command(argc, argv),
+        .tool_call_parser = "auto",
+        .reasoning_parser = "auto",
+        .sse_keep_alive_s = DEFAULT_SSE_KEEP_ALIVE_S,
         .host = "127.0.0.1",
         .port = DEFAULT_PORT,
         .limits.max_queue = DEFAULT_MAX_QUEUE,

@@ -1,11 +1,12 @@
 /* options: the command line, and SKIMD_<FLAG> in the environment for each flag that it leaves out. */
 #pragma once
+#include "base/log.h"
 #include "server/engine/engine.h"
 #include "server/model/model.h"
 
 #include <stdio.h>
 
-enum { MAX_MODEL_NAMES = 16, MAX_API_KEY_BYTES = 1024 };
+enum { MAX_MODEL_NAMES = 16, MAX_API_KEY_BYTES = 1024, MAX_ORIGINS_BYTES = 4096 };
 
 enum command { COMMAND_SERVE, COMMAND_BENCH_LINEAR, COMMAND_HELP, COMMAND_VERSION };
 
@@ -23,10 +24,17 @@ struct model_names {
 struct options {
     enum command command;
     const char *model, *revision, *chat_template;
+    const char *tool_call_parser, *reasoning_parser; /* "auto" when not given. */
     struct model_names served;
     const char *host;
     int32_t port;
     char api_key[MAX_API_KEY_BYTES + 1]; /* Empty without one. */
+    /* Each is * or scheme://host[:port] in lower case, and a space parts them. Empty turns CORS off. */
+    char allowed_origins[MAX_ORIGINS_BYTES];
+    double sse_keep_alive_s; /* 0 is off. */
+    bool enable_reset_prefix_cache;
+    bool enable_auto_tool_choice; /* Has no effect. */
+    enum log_format log_format;
     struct device_choice device;
     struct model_options model_options;
     struct engine_limits limits;

@@ -93,6 +93,18 @@ TEST(a_key_file_as_an_editor_saves_it)
     expect_refusal(parse("serve", "m", "--api-key-file", path), "cannot open");
 }
 
+TEST(origins_in_every_spelling)
+{
+    assert_int_equal(parse("serve", "m", "--allowed-origins", "[\"https://A.test\", \"*\"]"), 0);
+    assert_string_equal(options.allowed_origins, "https://a.test *");
+    assert_int_equal(parse("serve", "m", "--allowed-origins", "http://a:1, http://b", "http://[::1]:2"), 0);
+    assert_string_equal(options.allowed_origins, "http://a:1 http://b http://[::1]:2");
+    expect_refusal(parse("serve", "m", "--allowed-origins", "https://a.test/"), "no path");
+    expect_refusal(parse("serve", "m", "--allowed-origins", "a.test"), "not 'a.test'");
+    expect_refusal(parse("serve", "m", "--allowed-origins", "[1]"), "list of strings");
+    expect_refusal(parse("serve", "m", "--allowed-origins", "[*]"), "list of strings");
+}
+
 TEST(refusals_name_the_flag)
 {
     expect_refusal(parse("m"), "usage");
@@ -126,6 +138,7 @@ int main(void)
         cmocka_unit_test(spellings_that_vllm_takes),
         cmocka_unit_test(the_environment_fills_in_for_missing_flags),
         cmocka_unit_test(a_key_file_as_an_editor_saves_it),
+        cmocka_unit_test(origins_in_every_spelling),
         cmocka_unit_test(refusals_name_the_flag),
         cmocka_unit_test(help_and_version_win),
     };
