@@ -156,8 +156,15 @@ struct attention_limits {
 
 /* Sampling */
 
-/* How to pick one row's token. In order: repetition, then frequency and presence penalties; temperature;
- * top-k; top-p over what is left; min-p. Tokens with equal logits pass or fail a cut together. */
+struct token_bias {
+    int32_t token;
+    float bias; /* -100 to 100. */
+};
+
+enum { MAX_TOKEN_BIASES = 1024 };
+
+/* How to pick one row's token. In order: biases; repetition, then frequency and presence penalties; the mask;
+ * temperature; top-k; top-p over what is left; min-p. Tokens with equal logits pass or fail a cut together. */
 struct sample_row {
     uint64_t seed;
     int32_t position;       /* With the seed and a token's id, fixes that token's random draw. */
@@ -168,6 +175,12 @@ struct sample_row {
     float temperature;      /* Below MIN_TEMPERATURE: the best token, the lowest id among equals. */
     float top_p, min_p;
     float repetition_penalty, frequency_penalty, presence_penalty; /* 1, 0, 0 leaves token_counts alone. */
+    int32_t n_biases;                                              /* 0 to MAX_TOKEN_BIASES. */
+    const struct token_bias *biases;                               /* Each token once. */
+    const uint32_t *mask; /* Optional. Bit t % 32 of word t / 32 allows token t, and some token is allowed. */
+    /* Optional, out: [vocab_size]. The row then only copies its logits there, for a later sample(). It takes
+     * no token, leaves its slot alone, and of its result only `faulty` means anything. */
+    float *held_logits;
 };
 
 #define MIN_TEMPERATURE 1e-5f
@@ -190,6 +203,7 @@ struct sample_params {
     struct activations logits;     /* fp32; may be overwritten. */
     const struct sample_row *rows; /* [n_rows] */
     int32_t n_rows, vocab_size;
+    bool logits_by_slot; /* A row's logits are row `slot` of `logits`. */
 };
 
 enum { MAX_VOCAB_SIZE = 400000 }; /* A GPU keeps a row's logits on the chip. */

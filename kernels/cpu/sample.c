@@ -2,6 +2,7 @@
  * token is the survivor that Gumbel noise lifts highest. */
 #include <assert.h>
 #include <float.h>
+#include <string.h>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/draw.h"
@@ -10,7 +11,7 @@ enum { DIGIT_BITS = 11, CHUNK = 16 * STRIP };
 
 struct row {
     const struct sample_row *rule;
-    const float *logits;
+    float *logits;
     const uint32_t *counts; /* NULL without penalties. */
     int32_t n_tokens;
     float best; /* Of the penalised logits. */
@@ -20,7 +21,7 @@ struct row {
 static inline float penalised(const struct row *row, int32_t token)
 {
     float logit = row->logits[token];
-    if (!row->counts || !row->counts[token])
+    if (!row->counts || !row->counts[token] || logit == -INFINITY)
         return logit;
     const struct sample_row *rule = row->rule;
     const uint32_t n_generated = row->counts[token] & ~TOKEN_IN_PROMPT;
@@ -112,6 +113,24 @@ static int32_t choose_token(struct row *row)
     return chosen;
 }
 
+/* Afterwards the allowed tokens have their raw logits again. */
+static int32_t choose_biased_token(struct row *row)
+{
+    const struct sample_row *rule = row->rule;
+    float raw[MAX_TOKEN_BIASES];
+    for (int32_t i = 0; i < rule->n_biases; i++) {
+        raw[i] = row->logits[rule->biases[i].token];
+        row->logits[rule->biases[i].token] += rule->biases[i].bias;
+    }
+    for (int32_t token = 0; rule->mask && token < row->n_tokens; token++)
+        if (!(rule->mask[token / 32] >> token % 32 & 1))
+            row->logits[token] = -INFINITY;
+    const int32_t chosen = choose_token(row);
+    for (int32_t i = 0; i < rule->n_biases; i++)
+        row->logits[rule->biases[i].token] = raw[i];
+    return chosen;
+}
+
 /* The raw logits' softmax: a token's logprob is logit - max - log_sum. */
 struct normaliser {
     float max, log_sum;
@@ -171,22 +190,27 @@ static void sample_task(const void *context, int64_t index)
     const struct sample_params *p = job->params;
     const struct sample_row *rule = &p->rows[index];
     assert(rule->forced_token < p->vocab_size && rule->n_top_logprobs <= MAX_TOP_LOGPROBS);
+    assert(rule->n_biases <= MAX_TOKEN_BIASES);
     const bool has_penalties =
         rule->repetition_penalty != 1 || rule->frequency_penalty != 0 || rule->presence_penalty != 0;
     uint32_t *counts =
         has_penalties && rule->slot >= 0 ? p->token_counts + (size_t)rule->slot * p->vocab_size : NULL;
-    struct row row = {rule, (const float *)p->logits.data + index * p->logits.stride, counts, p->vocab_size,
-                      0};
+    float *logits = (float *)p->logits.data + (p->logits_by_slot ? rule->slot : index) * p->logits.stride;
+    struct row row = {rule, logits, counts, p->vocab_size, 0};
 
     struct sample_result *result = &p->results[index];
     struct normaliser normaliser;
     *result = (struct sample_result){.faulty = !find_normaliser(job->loops, &normaliser, &row)};
     for (int i = 0; i < MAX_TOP_LOGPROBS; i++)
         result->top_tokens[i] = -1;
+    if (rule->held_logits) {
+        memcpy(rule->held_logits, logits, (size_t)p->vocab_size * sizeof(float));
+        return;
+    }
     if (!result->faulty) {
-        result->token = rule->forced_token >= 0 ? rule->forced_token : choose_token(&row);
-        result->logprob = logprob(&normaliser, row.logits[result->token]);
         find_top_logprobs(result, &row, &normaliser);
+        result->token = rule->forced_token >= 0 ? rule->forced_token : choose_biased_token(&row);
+        result->logprob = logprob(&normaliser, row.logits[result->token]);
     }
     if (rule->slot >= 0)
         p->last_tokens[rule->slot] = result->token;

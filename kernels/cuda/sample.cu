@@ -1,11 +1,14 @@
 /* Sampling without a sort.
  * Grid:  a cluster of 8 blocks per row. Each keeps an eighth of the logits in shared memory, and a logit is
- *        only ever touched by one thread. All threads learn each reduction's result, and so take one path.
+ *        touched by one thread, but for its bias. All threads learn each reduction's result, and so take one
+ *        path.
  * Draw:  the token is the one that Gumbel noise lifts highest among those that pass the cuts.
  * Top-k: a threshold, by radix selection.
  * Top-p: needs no threshold. If too much probability lies above the token drawn, it fails and so does every
  *        lower one; the draw is repeated above it, with the same noise. That takes 1 - ln(top_p) draws on
- * average. Sums have an order that the vocabulary's size alone fixes. */
+ *        average.
+ * Mask:  a token that is not allowed gets a logit of -inf, which has no mass and which no noise lifts.
+ * Sums have an order that the vocabulary's size alone fixes. */
 #include <float.h>
 
 #include "kernels/cuda/hw/copy.cuh"
@@ -184,6 +187,29 @@ __device__ __forceinline__ candidate penalise(row_slice &row, const sample_row &
     return row.best(own);
 }
 
+__device__ __forceinline__ void add_biases(row_slice &row, const token_bias *biases, int n_biases)
+{
+    __syncthreads();
+    for (int i = int(threadIdx.x); i < n_biases; i += THREADS) {
+        const int index = biases[i].token - row.first_token;
+        if (index >= 0 && index < row.n_tokens)
+            row.logits[index] += biases[i].bias;
+    }
+    __syncthreads();
+}
+
+/* Returns the new best. A null mask allows all. */
+__device__ __forceinline__ candidate apply_mask(row_slice &row, const uint32_t *mask)
+{
+    candidate own;
+    row.for_each([&](float &logit, int token) {
+        if (mask && !(__ldg(mask + token / 32) >> token % 32 & 1))
+            logit = -INFINITY;
+        own.offer(logit, token);
+    });
+    return row.best(own);
+}
+
 __device__ __forceinline__ float kth_largest(row_slice &row, int k)
 {
     sample_shared &shared = row.shared;
@@ -263,7 +289,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     cluster_sync();
     grid_wait();
 
-    const float *raw = element_at<float>(p.logits, index, 0);
+    const float *raw = element_at<float>(p.logits, p.logits_by_slot ? p.rows[index].slot : index, 0);
     if (threadIdx.x == 0 && n_tokens > 0) {
         const int size_bytes = ROUND_UP(n_tokens, 4) * int(sizeof(float));
         shared.loaded.arrive_expecting(size_bytes);
@@ -283,6 +309,15 @@ __global__ void __launch_bounds__(THREADS, 2)
         [&](float logit, int token) { own.offer(fabsf(logit) <= FLT_MAX ? logit : INFINITY, token); });
     const candidate top = row.best(own);
     const bool faulty = top.value == INFINITY;
+    if (rule.held_logits) {
+        row.for_each([&](float logit, int token) { rule.held_logits[token] = logit; });
+        if (first_token == 0 && threadIdx.x == 0) {
+            result->token = 0;
+            result->logprob = 0;
+            result->faulty = faulty;
+        }
+        return;
+    }
     const bool has_penalties =
         rule.repetition_penalty != 1 || rule.frequency_penalty != 0 || rule.presence_penalty != 0;
     uint32_t *counts =
@@ -293,8 +328,14 @@ __global__ void __launch_bounds__(THREADS, 2)
         softmax = {top.value, logf(row.mass(-INFINITY, top.value, 1))};
         list_top_logprobs(result, row, rule.n_top_logprobs, own, top, softmax);
         token = rule.forced_token;
-        if (token < 0)
-            token = choose(row, rule, counts ? penalise(row, rule, counts) : top, p.vocab_size);
+        if (token < 0) {
+            if (rule.n_biases)
+                add_biases(row, p.rows[index].biases, rule.n_biases);
+            candidate best = counts ? penalise(row, rule, counts) : top;
+            if (rule.mask || rule.n_biases)
+                best = apply_mask(row, rule.mask);
+            token = choose(row, rule, best, p.vocab_size);
+        }
     }
 
     if (first_token == 0 && threadIdx.x == 0) {

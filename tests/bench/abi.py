@@ -174,6 +174,8 @@ class SampleRow(Struct):
         (c_uint64, "seed"),
         (c_int32, "position slot forced_token n_top_logprobs top_k"),
         (c_float, "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty"),
+        (c_int32, "n_biases"),
+        (c_void_p, "biases mask held_logits"),
     )
 
 
@@ -193,6 +195,7 @@ class SampleParams(Struct):
         (Activations, "logits"),
         (c_void_p, "rows"),
         (c_int32, "n_rows vocab_size"),
+        (c_bool, "logits_by_slot"),
     )
 
 

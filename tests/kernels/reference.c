@@ -187,14 +187,19 @@ static int compare_ranked(const void *first, const void *second)
 void reference_rank(struct ranked_token *ranked, const float *logits, const uint32_t *counts,
                     int32_t n_tokens, const struct sample_row *rule)
 {
+    for (int32_t token = 0; token < n_tokens; token++)
+        ranked[token].logit = logits[token];
+    for (int32_t i = 0; i < rule->n_biases; i++)
+        ranked[rule->biases[i].token].logit += rule->biases[i].bias;
     for (int32_t token = 0; token < n_tokens; token++) {
-        double logit = logits[token];
+        double logit = ranked[token].logit;
         if (counts && counts[token])
             logit = logit > 0 ? logit / rule->repetition_penalty : logit * rule->repetition_penalty;
         if (counts && counts[token] & ~TOKEN_IN_PROMPT)
             logit -=
                 (double)rule->frequency_penalty * (counts[token] & ~TOKEN_IN_PROMPT) + rule->presence_penalty;
-        ranked[token] = (struct ranked_token){logit, token};
+        bool is_allowed = !rule->mask || rule->mask[token / 32] & 1u << token % 32;
+        ranked[token] = (struct ranked_token){is_allowed ? logit : -INFINITY, token};
     }
     qsort(ranked, n_tokens, sizeof *ranked, compare_ranked);
 }

@@ -62,7 +62,8 @@ struct ranked_token {
     int32_t token;
 };
 
-/* Sorts the tokens by penalised logit: best first, and the lowest id among equals. `counts` may be NULL. */
+/* Sorts the tokens by their logits under the rule, whose pointers are host memory: best first, the lowest id
+ * among equals, and masked tokens last, at -inf. `counts` may be NULL. */
 void reference_rank(struct ranked_token *ranked, const float *logits, const uint32_t *counts,
                     int32_t n_tokens, const struct sample_row *rule);
 

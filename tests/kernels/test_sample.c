@@ -9,7 +9,8 @@
 struct trial {
     int32_t n_rows, vocab_size, n_slots;
     float *logits;
-    struct sample_row *rules;
+    struct sample_row *rules; /* With pointers to host memory. */
+    bool holds;               /* One sample() holds the logits, and a second takes the tokens. */
     uint32_t *counts;
     const struct sample_result *results;
     const uint32_t *new_counts;
@@ -42,18 +43,55 @@ static struct trial trial_new(int32_t n_rows, int32_t vocab_size, struct sample_
     return t;
 }
 
+static const struct sample_row *upload_rules(const struct trial *t)
+{
+    struct sample_row *rules = HOST_ARRAY(struct sample_row, t->n_rows);
+    for (int32_t row = 0; row < t->n_rows; row++) {
+        struct sample_row rule = t->rules[row];
+        rule.biases = to_device("biases", rule.biases, rule.n_biases * sizeof *rule.biases);
+        rule.mask = to_device("mask", rule.mask, CEIL_DIV(t->vocab_size, 32) * sizeof *rule.mask);
+        rules[row] = rule;
+    }
+    return to_device("rows", rules, t->n_rows * sizeof *rules);
+}
+
+/* Returns the logits by slot. */
+static struct activations hold_logits(const struct trial *t, struct sample_params params)
+{
+    struct activations held = params.logits;
+    held.data = device_new("held", (size_t)t->n_slots * held.stride * sizeof(float));
+    struct sample_row *rules = from_device(params.rows, t->n_rows * sizeof *rules);
+    for (int32_t row = 0; row < t->n_rows; row++)
+        rules[row].held_logits = (float *)held.data + (size_t)rules[row].slot * held.stride;
+    params.rows = to_device("holding rows", rules, t->n_rows * sizeof *rules);
+    device->ops->sample(device, &params);
+
+    const struct sample_result *results = from_device(params.results, t->n_rows * sizeof *results);
+    const int32_t *last_tokens = from_device(params.last_tokens, t->n_slots * sizeof *last_tokens);
+    for (int32_t row = 0; row < t->n_rows; row++) {
+        CHECK(!results[row].faulty == !isnan(t->logits[(size_t)row * t->vocab_size]),
+              "held row %d has faulty = %d", row, results[row].faulty);
+        CHECK(last_tokens[rules[row].slot] == -1, "held row %d took a token", row);
+    }
+    return held;
+}
+
 static void trial_run(struct trial *t)
 {
     const size_t counts_bytes = (size_t)t->n_slots * t->vocab_size * sizeof *t->counts;
-    const struct sample_params params = {
+    struct sample_params params = {
         .results = device_new("results", t->n_rows * sizeof *t->results),
         .last_tokens = device_new("last_tokens", t->n_slots * sizeof *t->last_tokens),
         .token_counts = to_device("token_counts", t->counts, counts_bytes),
         .logits = activations_upload("logits", DTYPE_F32, t->logits, t->n_rows, t->vocab_size),
-        .rows = to_device("rows", t->rules, t->n_rows * sizeof *t->rules),
+        .rows = upload_rules(t),
         .n_rows = t->n_rows,
         .vocab_size = t->vocab_size,
     };
+    if (t->holds) {
+        params.logits = hold_logits(t, params);
+        params.logits_by_slot = true;
+    }
     device->ops->sample(device, &params);
     t->results = from_device(params.results, t->n_rows * sizeof *t->results);
     t->last_tokens = from_device(params.last_tokens, t->n_slots * sizeof *t->last_tokens);
@@ -85,6 +123,7 @@ static void check_choice(const struct trial *t, int32_t row, struct ranked_token
     int32_t place = 0, best = 0;
     while (ranked[place].token != token)
         place++;
+    CHECK(ranked[place].logit > -INFINITY, "row %d took token %d, which its mask forbids", row, token);
     const int32_t n_possible = reference_survivors(ranked, n, rule, 1e-4),
                   n_certain = reference_survivors(ranked, n, rule, -1e-4);
     CHECK(place < n_possible, "row %d took token %d, of rank %d, but only %d pass the cuts", row, token,
@@ -119,7 +158,7 @@ static void check_row(const struct trial *t, int32_t row, struct ranked_token *r
     const double log_sum = reference_log_sum_exp(logits, t->vocab_size);
     check_logprob(row, result->token, result->logprob, logits[result->token] - log_sum);
     if (rule->n_top_logprobs)
-        reference_rank(ranked, logits, NULL, t->vocab_size, rule);
+        reference_rank(ranked, logits, NULL, t->vocab_size, &(struct sample_row){0});
     for (int32_t i = 0; i < rule->n_top_logprobs; i++) {
         const int32_t wanted = i < t->vocab_size ? ranked[i].token : -1;
         CHECK(result->top_tokens[i] == wanted, "row %d: top_tokens[%d] is %d, wanted %d", row, i,
@@ -222,6 +261,62 @@ static const struct sample_case cases[] = {
      {.temperature = 4, .top_k = 5000, .n_top_logprobs = MAX_TOP_LOGPROBS}},
 };
 
+/* By turns a row has biases, a mask, both and neither. Masks allow one token, a few or half, and have
+ * bits set past the vocabulary. */
+static void add_biases_and_masks(struct trial *t)
+{
+    const int32_t n = t->vocab_size;
+    for (int32_t row = 0; row < t->n_rows; row++) {
+        struct sample_row *rule = &t->rules[row];
+        if (row % 4 == 0 || row % 4 == 2) {
+            rule->n_biases = MIN(row % 8 ? 3 : MAX_TOKEN_BIASES, n);
+            struct token_bias *biases = HOST_ARRAY(struct token_bias, rule->n_biases);
+            const int32_t *tokens = random_permutation(n);
+            for (int32_t i = 0; i < rule->n_biases; i++)
+                biases[i] = (struct token_bias){tokens[i], row == 2 ? 100 : random_below(17) - 8};
+            rule->biases = biases;
+        }
+        if (row % 4 == 1 || row % 4 == 2) {
+            uint32_t *mask = HOST_ARRAY(uint32_t, CEIL_DIV(n, 32));
+            const int32_t n_allowed[] = {1, 5, n / 2 + 1};
+            for (int32_t i = 0; i < n_allowed[row % 3]; i++) {
+                const int32_t token = row == 9 ? n - 1 : random_below(n);
+                mask[token / 32] |= 1u << token % 32;
+            }
+            mask[(n - 1) / 32] |= ~1u << (n - 1) % 32;
+            rule->mask = mask;
+        }
+    }
+}
+
+static void test_biases_and_masks(const void *argument)
+{
+    const struct sample_case *c = argument;
+    struct trial t = trial_new(c->n_rows, c->vocab_size, c->rule);
+    add_biases_and_masks(&t);
+    t.holds = c->n_rows < 8; /* Every row then has a slot. */
+    trial_check(&t);
+}
+
+static const struct sample_case masked_cases[] = {
+    {"greedy", SMALL, 12, 1301, false, {.n_top_logprobs = 3}},
+    {"temperature", SMALL, 12, 70, false, {.temperature = 5}},
+    {"top-k", SMALL, 12, 333, false, {.temperature = 9, .top_k = 8}},
+    {"top-p", SMALL, 12, 333, false, {.temperature = 3, .top_p = 0.6f, .min_p = 0.01f}},
+    {"penalties", SMALL, 12, 100, false, {.temperature = 0.5f, .n_top_logprobs = 2, PENALTIES}},
+    {"held", SMALL, 7, 4500, false, {.temperature = 2, .top_p = 0.9f, .n_top_logprobs = 2, PENALTIES}},
+    {"held-large", MEDIUM, 7, 151936, false, {.temperature = 1, .top_k = 50, .top_p = 0.9f, PENALTIES}},
+};
+
+static void test_faulty_held_row(const void *argument __attribute__((unused)))
+{
+    struct trial t = trial_new(2, 90, (struct sample_row){0});
+    t.holds = true;
+    t.logits[0] = NAN;
+    trial_run(&t);
+    CHECK(t.results[0].faulty && !t.results[1].faulty, "the wrong rows are called faulty");
+}
+
 static void test_forced_tokens(const void *argument __attribute__((unused)))
 {
     struct trial t =
@@ -296,6 +391,9 @@ void add_sample_cases(void)
 {
     for (const struct sample_case *c = cases; c < cases + ARRAY_LEN(cases); c++)
         add_case(test_rule, c, c->size, "sample/%s", c->name);
+    for (const struct sample_case *c = masked_cases; c < masked_cases + ARRAY_LEN(masked_cases); c++)
+        add_case(test_biases_and_masks, c, c->size, "sample/masked/%s", c->name);
+    add_case(test_faulty_held_row, NULL, SMALL, "sample/masked/held-faulty");
     add_case(test_forced_tokens, NULL, SMALL, "sample/forced");
     add_case(test_huge_logits, NULL, SMALL, "sample/huge-logits");
     add_case(test_faulty_rows, NULL, SMALL, "sample/faulty");
