@@ -244,6 +244,13 @@ void engine_release(struct engine *engine, struct request *request)
     pthread_mutex_unlock(&engine->lock);
 }
 
+void engine_reset_prefix_cache(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    scheduler_reset_prefix_cache(engine->scheduler);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 bool engine_poll(struct engine *engine, struct request_update *out)
 {
     pthread_mutex_lock(&engine->lock);

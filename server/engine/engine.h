@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "kernels/ops.h"
 
 struct device;
 struct engine;
@@ -27,8 +28,8 @@ struct engine_limits {
 
 struct engine_options {
     struct engine_limits limits;
-    /* Says that engine_poll() has news or that the engine has failed. It is called on the engine's thread,
-     * once a step at most, and must not block. */
+    /* Says that engine_poll() has news or that the engine has failed. It is called on the engine's threads,
+     * about once a step, and must not block. */
     void (*wake)(void *context);
     void *wake_context;
 };
@@ -54,6 +55,20 @@ struct sampling {
     float repetition_penalty, frequency_penalty, presence_penalty; /* Off: 1, 0, 0. */
 };
 
+/* Says, token by token, what a request may generate. */
+struct mask_source {
+    /* Called once before each token, in order, with the token before it or, the first time, with -1.
+     * `mask` has ceil(vocab_size / 32) words of zeros: set bit t % 32 of word t / 32 to allow token t. A
+     * negative status, or a mask that allows nothing, ends the request with FINISH_ERROR.
+     * It runs on one of several threads, beside the calls for other requests and under no lock, and may still
+     * run after engine_release(). The time that it takes holds up its own request alone. */
+    int (*fill)(void *context, int32_t last_token, uint32_t *mask, struct error *err);
+    /* Optional. If engine_submit() succeeds, this is called once: after engine_release() and the last fill(),
+     * and before engine_stop() returns. It runs on any thread, and must not call the engine. */
+    void (*free)(void *context);
+    void *context;
+};
+
 /* engine_submit() copies the arrays and the salt. */
 struct request_params {
     const int32_t *prompt;
@@ -61,8 +76,15 @@ struct request_params {
     int32_t max_tokens;         /* Cut to what max_model_len leaves. 0 only scores the prompt. */
     const int32_t *stop_tokens; /* With the model's end tokens, if they are to count. */
     int32_t n_stop_tokens;
+    int32_t min_tokens; /* No stop token is among the first so many, unless a mask allows nothing else. */
     struct sampling sampling;
-    int32_t n_top_logprobs; /* 0 to MAX_TOP_LOGPROBS alternatives for each scored token. */
+    const struct token_bias *biases; /* In any order, but each token once. */
+    int32_t n_biases;                /* 0 to MAX_TOKEN_BIASES. */
+    struct mask_source mask;         /* {0} allows every token. */
+    int64_t priority;                /* The lower starts sooner and is preempted later. */
+    bool reports_progress;           /* Each step of its prefill brings an update, with no tokens. */
+    bool maps_blocks;                /* Its updates have `blocks`. */
+    int32_t n_top_logprobs;          /* 0 to MAX_TOP_LOGPROBS alternatives for each scored token. */
     bool score_prompt;
     const char *cache_salt; /* Only requests with the same salt, or with none, share cached pages. */
     void *user;             /* Comes back in every update. */
@@ -72,15 +94,20 @@ struct request_params {
  *   -EAGAIN     the queue is full
  *   -E2BIG      they are more than even an empty queue holds
  *   -EMSGSIZE   a prompt is longer than max_model_len
- *   -EINVAL     a prompt is empty, or a token id or a count is out of range
+ *   -EINVAL     a prompt is empty, a token id or a count is out of range, or a token has two biases
  *   -EIO        the engine has failed
- *   -ENOMEM */
+ *   -ENOMEM
+ * Neighbours with the same pointers for prompt and salt, and the same n_prompt, are choices of one prompt:
+ * they share its whole pages, even without prefix caching. All but the first count those as cached. */
 int engine_submit(struct engine *engine, const struct request_params *params, int32_t n_requests,
                   struct request **out, struct error *err);
 
 /* Gives a request up, and cancels it if it has not finished. Call it once for every request; no later
  * engine_poll() mentions it. */
 void engine_release(struct engine *engine, struct request *request);
+
+/* Forgets every cached prompt. Running requests keep their pages, and a prefill that ends later is cached. */
+void engine_reset_prefix_cache(struct engine *engine);
 
 /* Results */
 
@@ -104,18 +131,35 @@ struct scored_tokens {
     const struct top_logprob *top; /* [n_tokens][n_top_logprobs], best first. */
 };
 
+struct chosen_block {
+    uint32_t block : 20;
+    uint32_t count : 12; /* Of the model's selection.n_lists lists, those that hold it. */
+};
+
+/* What attention read to produce a token, in blocks of the model's selection.block_tokens (see model_info).
+ * Every list reads the first n_first and the last n_last blocks. If those are all, attention was dense. */
+struct token_blocks {
+    int32_t n_blocks; /* They cover the tokens before this one. 0: the request's map has run out of room. */
+    int32_t n_first, n_last;
+    int32_t n_chosen;
+    const struct chosen_block *chosen; /* Of the blocks between, in ascending order. */
+};
+
 /* What has happened to a request since its last update. The pointers hold until it is released. */
 struct request_update {
     struct request *request;
     void *user;
-    /* With score_prompt, in the first update only, unless that is an error: the prompt from its second
-     * token on. The first has no logprob. */
+    /* Of the prompt, cached or computed so far. Only reports_progress or an error shows less than all. */
+    int32_t n_prefilled_tokens;
+    /* With score_prompt, in the first update with the whole prompt prefilled, unless that is an error: the
+     * prompt from its second token on. The first has no logprob. */
     struct scored_tokens prompt;
-    struct scored_tokens
-        output;                /* New tokens: several if the reader fell behind, and maybe none at the end. */
-    enum finish_reason finish; /* Anything but FINISH_NONE makes this the last update. */
-    const char *error;         /* The cause of FINISH_ERROR. */
-    int32_t n_cached_tokens;   /* Of the prompt, found in the prefix cache. */
+    /* New tokens: several if the reader fell behind, and maybe none at the end. */
+    struct scored_tokens output;
+    const struct token_blocks *blocks; /* With maps_blocks: [output.n_tokens]. */
+    enum finish_reason finish;         /* Anything but FINISH_NONE makes this the last update. */
+    const char *error;                 /* The cause of FINISH_ERROR. */
+    int32_t n_cached_tokens;           /* Of the prompt, found in the prefix cache. */
     int64_t submitted_ns;
     int64_t scheduled_ns;   /* When it first left the queue, or 0. */
     int64_t first_token_ns; /* Or 0. */
@@ -127,6 +171,16 @@ bool engine_poll(struct engine *engine, struct request_update *out);
 
 /* Health */
 
+enum { N_STEP_BUCKETS = 16 };
+
+#define STEP_TIME_UNIT_NS 500000
+
+/* Bucket i counts the steps of at most 2^i units that no lower one counts. The last takes all the rest. */
+struct step_histogram {
+    uint64_t counts[N_STEP_BUCKETS];
+    uint64_t sum; /* Of nanoseconds, or of rows. */
+};
+
 struct engine_stats {
     int32_t n_waiting, n_running;
     int32_t n_pages, n_used_pages; /* Pages that only the prefix cache holds count as unused. */
@@ -134,6 +188,12 @@ struct engine_stats {
     uint64_t n_generated_tokens;
     uint64_t n_queried_tokens, n_hit_tokens; /* Of the prefix cache. */
     uint64_t n_preemptions, n_steps;
+    struct step_histogram
+        step_time; /* In units of STEP_TIME_UNIT_NS, without the wait behind another step. */
+    struct step_histogram step_rows; /* Decode rows and prompt tokens together, in units of one. */
+    /* Over all rows of either kind, for one KV head of one layer: the blocks of the past that attention read,
+     * and those that dense attention would have. */
+    uint64_t n_read_blocks, n_dense_blocks;
     int64_t stalled_ns; /* How long there has been work without a step ending; 0 when idle. */
     /* NULL, or the device error that ended the engine. Every open request has then finished with it, and
      * only a restart helps. It holds until engine_stop(). */

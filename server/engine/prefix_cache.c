@@ -126,6 +126,12 @@ void prefix_cache_remove(struct prefix_cache *cache, int32_t page)
     entry->is_held = false;
 }
 
+void prefix_cache_clear(struct prefix_cache *cache)
+{
+    for (int32_t page = 0; page < cache->n_pages; page++)
+        prefix_cache_remove(cache, page);
+}
+
 bool prefix_cache_holds(const struct prefix_cache *cache, int32_t page)
 {
     return cache->entries[page].is_held;

@@ -29,6 +29,7 @@ int32_t prefix_cache_match(const struct prefix_cache *cache, const struct page_k
 /* Does nothing if some page has this key already. */
 void prefix_cache_insert(struct prefix_cache *cache, const struct page_key *key, int32_t page);
 void prefix_cache_remove(struct prefix_cache *cache, int32_t page); /* The page need not be there. */
+void prefix_cache_clear(struct prefix_cache *cache);
 bool prefix_cache_holds(const struct prefix_cache *cache, int32_t page);
 
 /* For tests: every page that it holds, and no other, is found by its key. */

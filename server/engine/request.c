@@ -139,6 +139,7 @@ struct request_update request_take_update(struct request *request)
     struct request_update update = {
         .request = request,
         .user = request->user,
+        .n_prefilled_tokens = request->n_prompt,
         .output = scored_range(request, MAX(request->n_reported, request->n_prompt), request->n_tokens),
         .finish = request->finish,
         .error = request->error,

@@ -167,6 +167,13 @@ void scheduler_fail(struct scheduler *scheduler, const char *error, int64_t now_
     fail_list(scheduler, &scheduler->waiting, error, now_ns);
 }
 
+void scheduler_reset_prefix_cache(struct scheduler *scheduler)
+{
+    prefix_cache_clear(scheduler->cache);
+    if (scheduler->snapshots)
+        snapshots_forget_all(scheduler->snapshots);
+}
+
 /* Planning: pages for the decode rows */
 
 static bool wants_prefill(const struct request *request)

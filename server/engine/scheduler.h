@@ -29,6 +29,8 @@ void scheduler_complete(struct scheduler *scheduler, const struct step *step, in
  * The steps in flight must still be completed, but their results are not read. */
 void scheduler_fail(struct scheduler *scheduler, const char *error, int64_t now_ns);
 
+void scheduler_reset_prefix_cache(struct scheduler *scheduler);
+
 bool scheduler_has_news(const struct scheduler *scheduler);
 bool scheduler_poll(struct scheduler *scheduler, struct request_update *out);
 

@@ -137,6 +137,11 @@ void snapshots_forget(struct snapshots *snapshots, const struct request *request
         prefix_cache_remove(snapshots->index, find(snapshots, request, n_pages));
 }
 
+void snapshots_forget_all(struct snapshots *snapshots)
+{
+    prefix_cache_clear(snapshots->index);
+}
+
 bool snapshots_are_sound(const struct snapshots *snapshots, const struct request_list *running)
 {
     for (int32_t snapshot = 0; snapshot < snapshots->n_snapshots; snapshot++) {

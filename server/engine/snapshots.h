@@ -29,6 +29,7 @@ void snapshots_release(struct snapshots *snapshots, struct request *request, boo
 
 /* Drops all that lie along the request's prompt. */
 void snapshots_forget(struct snapshots *snapshots, const struct request *request);
+void snapshots_forget_all(struct snapshots *snapshots);
 
 /* For tests: the running requests account for every user. */
 bool snapshots_are_sound(const struct snapshots *snapshots, const struct request_list *running);

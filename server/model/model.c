@@ -30,6 +30,31 @@ static int add_attention(struct model *model, struct error *err)
     return 0;
 }
 
+static struct block_selection selection_of(const struct model_config *config)
+{
+    const struct attention_config *attention = &config->attention;
+    int32_t n_lists = 0;
+    for (int32_t i = 0; i < config->n_layers; i++)
+        n_lists += config->hybrid.is_linear[i] ? 0 : attention->n_kv_heads;
+    const struct sparsity *sparsity = &attention->sparsity;
+    const struct nsa_shape *nsa = &attention->nsa;
+    if (attention->backend == BACKEND_INFLLM_V2 && n_lists > 0)
+        return (struct block_selection){.block_tokens = PAGE_TOKENS,
+                                        .n_lists = n_lists,
+                                        .first_sparse = sparsity->first_sparse,
+                                        .n_first = sparsity->init_blocks,
+                                        .n_last = sparsity->local_blocks + 1,
+                                        .n_chosen = sparsity->n_chosen};
+    if (attention->backend == BACKEND_NSA)
+        return (struct block_selection){.block_tokens = nsa->block_tokens,
+                                        .n_lists = n_lists,
+                                        .first_sparse = nsa_first_sparse(nsa),
+                                        .n_first = nsa->init_blocks,
+                                        .n_last = nsa->local_blocks,
+                                        .n_chosen = nsa_n_chosen(nsa)};
+    return (struct block_selection){.block_tokens = PAGE_TOKENS};
+}
+
 static const char *describe_type(const struct linear *linear)
 {
     static const char *const names[] = {
@@ -68,6 +93,7 @@ int model_load(struct model **out, const char *folder, struct device *device,
         return rc;
     }
     model->config.info.first_sparse = model->config.attention.sparsity.first_sparse;
+    model->config.info.selection = selection_of(&model->config);
     describe(model);
     *out = model;
     return 0;

@@ -42,11 +42,21 @@ struct sampling_defaults {
     int32_t top_k;            /* 0, which is off. */
 };
 
+/* Which blocks of its past a row reads. Each KV head of each sparse layer has a list of its own. */
+struct block_selection {
+    int32_t block_tokens;
+    int32_t n_lists;         /* 0 if no layer selects blocks, and so are those below. */
+    int32_t first_sparse;    /* Rows before this position read every block. */
+    int32_t n_first, n_last; /* The others read so many at either end, their own among the last, ... */
+    int32_t n_chosen;        /* ... and a list of so many between. */
+};
+
 /* What the server needs to know. */
 struct model_info {
     int32_t vocab_size;
     int32_t max_len;      /* The context that the config declares. Longer ones run, untrained. */
     int32_t first_sparse; /* A pass with no greater max_len selects no blocks. 0 if none ever does. */
+    struct block_selection selection;
     int32_t eos_tokens[MAX_EOS_TOKENS]; /* Of config.json and generation_config.json, each once. */
     int32_t n_eos_tokens;
     struct sampling_defaults sampling;
