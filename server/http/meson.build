@@ -8,7 +8,9 @@ microhttpd = declare_dependency(
   dependencies: [cc.find_library('microhttpd', static: true), dependency('gnutls')],
 )
 
-http_deps = [proto_dep, text_dep, template_dep, engine_dep, libuv]
+subdir('page')
+
+http_deps = [page_dep, proto_dep, text_dep, template_dep, engine_dep, libuv]
 http_dep = declare_dependency(
   link_with: static_library('http',
     'http.c', 'job.c', 'listen.c', 'metrics.c', 'output.c', 'prompts.c', 'transport.c',
