@@ -12,15 +12,16 @@ struct prefill_workspace {
 
     prefill_workspace(void *workspace, int n_rows, int n_heads, int head_dim, bool sparse)
     {
-        workspace_cutter cutter(workspace);
+        arena memory = arena_over(workspace);
         if (sparse)
-            chosen = partials::take(cutter, size_t(n_rows) * n_heads, head_dim);
+            chosen = partials::take(memory, size_t(n_rows) * n_heads, head_dim);
         if (head_dim < SCALE_GROUP) {
             const int stride = ROUND_UP(n_heads * head_dim, SCALE_GROUP);
-            unquantised = {cutter.take<uint16_t>(size_t(n_rows) * stride), nullptr, DTYPE_BF16, stride, 0};
+            unquantised = {arena_array<uint16_t>(memory, size_t(n_rows) * stride), nullptr, DTYPE_BF16,
+                           stride, 0};
         }
-        rest = cutter.take<uint8_t>(0);
-        size_bytes = cutter.size_bytes;
+        rest = arena_take(&memory, 0);
+        size_bytes = memory.used_bytes;
     }
 };
 
@@ -32,22 +33,33 @@ void check_heads(const kv_cache &cache, int n_heads)
 
 } // namespace
 
-int first_by_block(sparse_order order, int group)
+bool goes_by_block(sparse_order order, int group)
 {
-    if (order != SPARSE_ORDER_AUTO)
-        return order == SPARSE_ORDER_FSA ? 0 : INT32_MAX;
-    return group <= 12 ? 0 : INT32_MAX;
+    return order == SPARSE_ORDER_AUTO ? group <= 12 : order == SPARSE_ORDER_FSA;
+}
+
+size_t attend_chosen_workspace_bytes(const attention_limits &limits, int block_tokens)
+{
+    if (limits.n_chosen == 0 || !goes_by_block(limits.order, limits.n_heads / limits.n_kv_heads))
+        return 0;
+    return attend_chosen_by_block_workspace_bytes(limits, block_tokens);
+}
+
+void attend_chosen(cuda_device &device, const attend_params &p, const partials &out, void *workspace,
+                   int block_tokens)
+{
+    if (goes_by_block(p.order, p.n_heads / p.cache.n_kv_heads))
+        attend_chosen_by_block(device, p, out, workspace, block_tokens);
+    else
+        attend_chosen_by_query(device, p, out, block_tokens);
 }
 
 size_t cuda_attend_workspace_bytes(const attention_limits *limits)
 {
-    const bool sparse = limits->n_chosen > 0;
-    size_t prefill_bytes =
-        prefill_workspace(nullptr, limits->max_prefill_rows, limits->n_heads, limits->head_dim, sparse)
-            .size_bytes;
-    if (sparse && first_by_block(limits->order, limits->n_heads / limits->n_kv_heads) < limits->max_len)
-        prefill_bytes += attend_chosen_by_block_workspace_bytes(*limits);
-    return MAX(prefill_bytes, attend_decode_workspace_bytes(*limits));
+    const prefill_workspace prefill(nullptr, limits->max_prefill_rows, limits->n_heads, limits->head_dim,
+                                    limits->n_chosen > 0);
+    return MAX(prefill.size_bytes + attend_chosen_workspace_bytes(*limits),
+               attend_decode_workspace_bytes(*limits));
 }
 
 void cuda_attend(device *base, const attend_params *params)
@@ -61,12 +73,8 @@ void cuda_attend(device *base, const attend_params *params)
         return attend_decode(device, p);
 
     const prefill_workspace workspace(p.workspace, p.batch.n_rows, p.n_heads, p.cache.head_dim, p.chosen);
-    const int first_sparse = p.sparsity.first_sparse;
-    const int boundary = MAX(first_sparse, first_by_block(p.order, p.n_heads / p.cache.n_kv_heads));
-    if (first_sparse < MIN(boundary, p.batch.max_len))
-        attend_chosen_by_query(device, p, workspace.chosen, first_sparse, boundary);
-    if (boundary < p.batch.max_len)
-        attend_chosen_by_block(device, p, workspace.chosen, boundary, workspace.rest);
+    if (p.sparsity.first_sparse < p.batch.max_len)
+        attend_chosen(device, p, workspace.chosen, workspace.rest);
 
     if (p.out.type != DTYPE_FP8 || p.cache.head_dim == SCALE_GROUP)
         return attend_prefill(device, p, key_view::of(p.sparsity), workspace.chosen);

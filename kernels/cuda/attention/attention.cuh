@@ -1,31 +1,21 @@
 /* The parts of attend(), and the partial results that pass between them. */
 #pragma once
+#include "base/arena.h"
 #include "kernels/cuda/attention/fragments.cuh"
 #include "kernels/cuda/attention/view.cuh"
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/ops.cuh"
 
-/* Hands out a workspace in aligned pieces. Over NULL it only measures. */
-class workspace_cutter
+inline arena arena_over(void *workspace)
 {
-  public:
-    size_t size_bytes = 0;
+    return {static_cast<char *>(workspace), 0};
+}
 
-    explicit workspace_cutter(void *workspace) : base(reinterpret_cast<uintptr_t>(workspace))
-    {
-    }
-
-    template <typename T>
-    T *take(size_t count)
-    {
-        const uintptr_t piece = base + size_bytes;
-        size_bytes += ROUND_UP(count * sizeof(T), 256);
-        return reinterpret_cast<T *>(piece);
-    }
-
-  private:
-    uintptr_t base;
-};
+template <typename T>
+T *arena_array(arena &from, size_t count)
+{
+    return static_cast<T *>(arena_take(&from, count * sizeof(T)));
+}
 
 /* Heads' attention over some of their keys: normalised outputs, and log2 of the sums that they were divided
  * by. */
@@ -33,9 +23,9 @@ struct partials {
     uint16_t *outputs; /* bf16 [..][head_dim] */
     float *log_sums;
 
-    static partials take(workspace_cutter &workspace, size_t count, int head_dim)
+    static partials take(arena &workspace, size_t count, int head_dim)
     {
-        return {workspace.take<uint16_t>(count * head_dim), workspace.take<float>(count)};
+        return {arena_array<uint16_t>(workspace, count * head_dim), arena_array<float>(workspace, count)};
     }
 };
 
@@ -121,16 +111,20 @@ class blend
 void attend_decode(cuda_device &device, const attend_params &p);
 size_t attend_decode_workspace_bytes(const attention_limits &limits);
 
-/* The position from which a prefill row takes FSA's order. */
-int first_by_block(sparse_order order, int group);
+/* Whether prefill takes FSA's order, block by block, and not query by query. */
+bool goes_by_block(sparse_order order, int group);
 
-/* The chosen blocks of the sparse rows at positions [from, to), into out [n_rows][n_heads].
+/* The chosen blocks of a prefill batch's sparse rows, into out [n_rows][n_heads].
  * A block is a page, or a half or a quarter of one. */
-void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            int to, int block_tokens = PAGE_TOKENS);
-void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            void *workspace, int block_tokens = PAGE_TOKENS);
-size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits, int block_tokens = PAGE_TOKENS);
+void attend_chosen(cuda_device &device, const attend_params &p, const partials &out, void *workspace,
+                   int block_tokens = PAGE_TOKENS);
+size_t attend_chosen_workspace_bytes(const attention_limits &limits, int block_tokens = PAGE_TOKENS);
+
+void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out,
+                            int block_tokens);
+void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, void *workspace,
+                            int block_tokens);
+size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits, int block_tokens);
 
 /* What prefill rows see in the view, on top of `chosen` for the sparse ones if that has outputs. FP8 out needs
  * heads of 128. log_sums [n_rows][n_heads] is optional. */

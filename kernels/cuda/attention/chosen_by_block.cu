@@ -27,7 +27,6 @@ struct job {
 
 struct pass {
     int first_row, n_rows;
-    int from; /* Rows at earlier positions are left alone. */
     int n_blocks, block_tokens, group;
     partials pairs; /* [n_kv_heads][n_rows][n_chosen][group] */
     int *lists; /* [n_kv_heads][n_blocks][n_rows]: row * n_chosen + rank; each sequence from its first row. */
@@ -42,7 +41,7 @@ int rows_per_pass(int n_rows, int n_heads, int head_dim, int n_chosen)
     return int(MIN(size_t(n_rows), MAX(PARTIAL_BUDGET_BYTES / row_bytes / 64 * 64, size_t(1))));
 }
 
-pass cut_workspace(workspace_cutter &cutter, const attention_limits &limits, int n_seqs, int block_tokens)
+pass cut_workspace(arena &memory, const attention_limits &limits, int n_seqs, int block_tokens)
 {
     pass pass = {};
     pass.n_rows = rows_per_pass(limits.max_prefill_rows, limits.n_heads, limits.head_dim, limits.n_chosen);
@@ -51,11 +50,11 @@ pass cut_workspace(workspace_cutter &cutter, const attention_limits &limits, int
     pass.group = limits.n_heads / limits.n_kv_heads;
     const size_t n_pairs = size_t(limits.n_kv_heads) * pass.n_rows * limits.n_chosen;
     const size_t n_lists = size_t(limits.n_kv_heads) * pass.n_blocks;
-    pass.pairs = partials::take(cutter, n_pairs * pass.group, limits.head_dim);
-    pass.lists = cutter.take<int>(n_lists * pass.n_rows);
-    pass.lengths = cutter.take<int>(n_lists * MIN(n_seqs, pass.n_rows));
-    pass.n_jobs = cutter.take<int>(2);
-    pass.jobs = cutter.take<job>(n_pairs);
+    pass.pairs = partials::take(memory, n_pairs * pass.group, limits.head_dim);
+    pass.lists = arena_array<int>(memory, n_lists * pass.n_rows);
+    pass.lengths = arena_array<int>(memory, n_lists * MIN(n_seqs, pass.n_rows));
+    pass.n_jobs = arena_array<int>(memory, 2);
+    pass.jobs = arena_array<job>(memory, n_pairs);
     return pass;
 }
 
@@ -90,7 +89,7 @@ __global__ void invert_kernel(const __grid_constant__ attend_params p, const pas
     grid_wait();
     const int n_chosen = p.sparsity.n_chosen, kv_head = int(blockIdx.y);
     const int pair = int(blockIdx.x * blockDim.x + threadIdx.x), row = pass.first_row + pair / n_chosen;
-    if (pair >= pass.n_rows * n_chosen || p.batch.positions[row] < pass.from)
+    if (pair >= pass.n_rows * n_chosen || p.batch.positions[row] < p.sparsity.first_sparse)
         return;
     const int seq = sequence_of(p.batch, row);
     const int block = p.chosen[(int64_t(kv_head) * p.batch.n_rows + pass.first_row) * n_chosen + pair];
@@ -216,7 +215,7 @@ __global__ void reduce_kernel(const __grid_constant__ attend_params p, const pas
     const int column = i % (D / 8) * 8, head = i / (D / 8) % p.n_heads, row = i / (D / 8) / p.n_heads;
     grid_release();
     grid_wait();
-    if (row >= pass.n_rows || p.batch.positions[pass.first_row + row] < pass.from)
+    if (row >= pass.n_rows || p.batch.positions[pass.first_row + row] < p.sparsity.first_sparse)
         return;
     blend<8> mean;
     mean.add<D>(pass.pairs,
@@ -247,20 +246,19 @@ void launch_pass(cuda_device &device, const attend_params &p, const pass &pass, 
 
 size_t attend_chosen_by_block_workspace_bytes(const attention_limits &limits, int block_tokens)
 {
-    workspace_cutter cutter(nullptr);
-    cut_workspace(cutter, limits, limits.max_prefill_rows, block_tokens);
-    return cutter.size_bytes;
+    arena memory = {};
+    cut_workspace(memory, limits, limits.max_prefill_rows, block_tokens);
+    return memory.used_bytes;
 }
 
-void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            void *workspace, int block_tokens)
+void attend_chosen_by_block(cuda_device &device, const attend_params &p, const partials &out, void *workspace,
+                            int block_tokens)
 {
     const attention_limits limits = {
         p.batch.n_rows,      0,      p.batch.max_len, p.n_heads, p.cache.n_kv_heads, p.cache.head_dim,
         p.sparsity.n_chosen, p.order};
-    workspace_cutter cutter(workspace);
-    pass pass = cut_workspace(cutter, limits, p.batch.n_seqs, block_tokens);
-    pass.from = from;
+    arena memory = arena_over(workspace);
+    pass pass = cut_workspace(memory, limits, p.batch.n_seqs, block_tokens);
     for (; pass.first_row < p.batch.n_rows; pass.first_row += pass.n_rows) {
         pass.n_rows = MIN(pass.n_rows, p.batch.n_rows - pass.first_row);
         if (p.cache.head_dim == 64)

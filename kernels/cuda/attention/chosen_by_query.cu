@@ -104,13 +104,14 @@ __device__ void attend_token(query_shared<D> &shared, const attend_params &p, co
 
 template <int D, bool SmallBlocks>
 __global__ void __launch_bounds__(THREADS, 1)
-    chosen_by_query_kernel(const __grid_constant__ attend_params p, const partials out, const int from,
-                           const int to, const int block_tokens)
+    chosen_by_query_kernel(const __grid_constant__ attend_params p, const partials out,
+                           const int block_tokens)
 {
     auto &shared = shared_memory<query_shared<D>>();
     const int warp = warp_index(), group = p.n_heads / p.cache.n_kv_heads;
     const auto count = [&](int seq) {
-        return CEIL_DIV(row_range(p.batch, seq, from, to).n_rows, TILE_TOKENS) * p.cache.n_kv_heads;
+        return CEIL_DIV(row_range(p.batch, seq, p.sparsity.first_sparse).n_rows, TILE_TOKENS) *
+               p.cache.n_kv_heads;
     };
     work_cursor work;
     const bool found = work.seek(int(blockIdx.x), p.batch.n_seqs, count);
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (!found)
         return;
 
-    const row_range rows(p.batch, work.seq, from, to);
+    const row_range rows(p.batch, work.seq, p.sparsity.first_sparse);
     const int n_tiles = CEIL_DIV(rows.n_rows, TILE_TOKENS), first_token = work.index % n_tiles * TILE_TOKENS;
     const tile t = {work.seq, work.index / n_tiles, rows.first_row + first_token,
                     min(TILE_TOKENS, rows.n_rows - first_token), SmallBlocks ? block_tokens : PAGE_TOKENS};
@@ -140,22 +141,20 @@ __global__ void __launch_bounds__(THREADS, 1)
 }
 
 template <int D>
-void launch_by_query(cuda_device &device, const attend_params &p, const partials &out, int from, int to,
-                     int block_tokens)
+void launch_by_query(cuda_device &device, const attend_params &p, const partials &out, int block_tokens)
 {
     const int most_tiles = (p.batch.n_rows / TILE_TOKENS + p.batch.n_seqs) * p.cache.n_kv_heads;
     const launch_shape shape = {dim3(most_tiles), THREADS, sizeof(query_shared<D>)};
     if (block_tokens < PAGE_TOKENS)
-        device.launch<chosen_by_query_kernel<D, true>>(shape, p, out, from, to, block_tokens);
+        device.launch<chosen_by_query_kernel<D, true>>(shape, p, out, block_tokens);
     else
-        device.launch<chosen_by_query_kernel<D, false>>(shape, p, out, from, to, block_tokens);
+        device.launch<chosen_by_query_kernel<D, false>>(shape, p, out, block_tokens);
 }
 
 } // namespace
 
-void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out, int from,
-                            int to, int block_tokens)
+void attend_chosen_by_query(cuda_device &device, const attend_params &p, const partials &out,
+                            int block_tokens)
 {
-    (p.cache.head_dim == 64 ? launch_by_query<64> : launch_by_query<128>)(device, p, out, from, to,
-                                                                          block_tokens);
+    (p.cache.head_dim == 64 ? launch_by_query<64> : launch_by_query<128>)(device, p, out, block_tokens);
 }

@@ -283,8 +283,8 @@ template <int D>
 void launch_decode(cuda_device &device, const attend_params &p)
 {
     const int n_rows = p.batch.n_rows, n_splits = most_splits(p.order, p.sparsity.n_chosen);
-    workspace_cutter cutter(p.workspace);
-    const partials splits = partials::take(cutter, size_t(n_rows) * p.n_heads * n_splits, D);
+    arena memory = arena_over(p.workspace);
+    const partials splits = partials::take(memory, size_t(n_rows) * p.n_heads * n_splits, D);
     const int most_items =
         n_rows * p.cache.n_kv_heads * MIN(n_splits, CEIL_DIV(p.batch.max_len, PAGE_TOKENS));
     device.launch<decode_kernel<D>>(
@@ -302,11 +302,11 @@ void launch_decode(cuda_device &device, const attend_params &p)
 
 size_t attend_decode_workspace_bytes(const attention_limits &limits)
 {
-    workspace_cutter cutter(nullptr);
+    arena memory = {};
     partials::take(
-        cutter, size_t(limits.max_decode_rows) * limits.n_heads * most_splits(limits.order, limits.n_chosen),
+        memory, size_t(limits.max_decode_rows) * limits.n_heads * most_splits(limits.order, limits.n_chosen),
         limits.head_dim);
-    return cutter.size_bytes;
+    return memory.used_bytes;
 }
 
 void attend_decode(cuda_device &device, const attend_params &p)

@@ -16,11 +16,12 @@ struct selected_workspace {
 
     selected_workspace(void *workspace, const attention_limits &limits)
     {
-        workspace_cutter cutter(workspace);
-        chosen = partials::take(cutter, size_t(limits.max_prefill_rows) * limits.n_heads, limits.head_dim);
-        pieces = cutter.take<int32_t>(size_t(limits.max_prefill_rows) * limits.n_kv_heads * limits.n_chosen);
-        rest = cutter.take<uint8_t>(0);
-        size_bytes = cutter.size_bytes;
+        arena memory = arena_over(workspace);
+        chosen = partials::take(memory, size_t(limits.max_prefill_rows) * limits.n_heads, limits.head_dim);
+        pieces = arena_array<int32_t>(memory,
+                                      size_t(limits.max_prefill_rows) * limits.n_kv_heads * limits.n_chosen);
+        rest = arena_take(&memory, 0);
+        size_bytes = memory.used_bytes;
     }
 };
 
@@ -76,7 +77,7 @@ attend_params branch_params(const nsa_plan &p, int branch)
     return attend;
 }
 
-partials attend_chosen(cuda_device &device, const nsa_plan &p)
+partials attend_chosen_pieces(cuda_device &device, const nsa_plan &p)
 {
     const kv_cache &cache = p.cache.tokens;
     const selected_workspace workspace(p.workspace, {p.batch.n_rows, 0, 0, p.n_heads, cache.n_kv_heads,
@@ -84,17 +85,15 @@ partials attend_chosen(cuda_device &device, const nsa_plan &p)
     attend_params attend = branch_params(p, NSA_SELECTED);
     attend.chosen = p.chosen;
     attend.sparsity.n_chosen = p.n_pieces;
+    attend.sparsity.first_sparse = p.first_sparse;
+    attend.order = p.order;
     if (p.n_pieces > p.n_chosen) {
         device.launch<pieces_kernel>(
             {dim3(CEIL_DIV(p.batch.n_rows * p.n_pieces, THREADS), cache.n_kv_heads), THREADS}, p,
             workspace.pieces);
         attend.chosen = workspace.pieces;
     }
-    const int boundary = MAX(p.first_sparse, first_by_block(p.order, p.group));
-    if (p.first_sparse < boundary)
-        attend_chosen_by_query(device, attend, workspace.chosen, p.first_sparse, boundary, p.piece_tokens);
-    if (boundary < p.batch.max_len)
-        attend_chosen_by_block(device, attend, workspace.chosen, boundary, workspace.rest, p.piece_tokens);
+    attend_chosen(device, attend, workspace.chosen, workspace.rest, p.piece_tokens);
     return workspace.chosen;
 }
 
@@ -110,11 +109,9 @@ size_t cuda_nsa_workspace_bytes(const attention_limits *limits, const nsa_shape 
 {
     attention_limits pieces = *limits;
     pieces.n_chosen = nsa_n_chosen(shape) * CEIL_DIV(shape->block_tokens, PAGE_TOKENS);
-    size_t selected_bytes = selected_workspace(nullptr, pieces).size_bytes;
-    if (pieces.n_chosen > 0 &&
-        first_by_block(limits->order, limits->n_heads / limits->n_kv_heads) < limits->max_len)
-        selected_bytes +=
-            attend_chosen_by_block_workspace_bytes(pieces, MIN(shape->block_tokens, PAGE_TOKENS));
+    const size_t selected_bytes =
+        selected_workspace(nullptr, pieces).size_bytes +
+        attend_chosen_workspace_bytes(pieces, MIN(shape->block_tokens, PAGE_TOKENS));
     const size_t choose_bytes = nsa_choose_workspace_bytes(
         MAX(limits->max_prefill_rows, limits->max_decode_rows), limits->n_kv_heads, limits->max_len, *shape);
     const size_t decode_bytes = nsa_decode_workspace_bytes(*limits);
@@ -137,7 +134,7 @@ void cuda_nsa_attend(device *base, const nsa_attend_params *params)
     if (decode)
         nsa_decode(device, p, true);
     else
-        attend_branch(device, p, NSA_SELECTED, p.any_chosen() ? attend_chosen(device, p) : partials{});
+        attend_branch(device, p, NSA_SELECTED, p.any_chosen() ? attend_chosen_pieces(device, p) : partials{});
 
     const int n_threads = p.batch.n_rows * (ROUND_UP(p.n_heads * p.cache.tokens.head_dim, SCALE_GROUP) / 8);
     device.launch<gate_kernel>({dim3(CEIL_DIV(n_threads, THREADS)), THREADS}, p);

@@ -129,9 +129,9 @@ __global__ void __launch_bounds__(MERGE_THREADS)
         p.log_sums[entry] = result.log_sum;
 }
 
-partials take_splits(workspace_cutter &cutter, int n_rows, int n_heads, int head_dim)
+partials take_splits(arena &memory, int n_rows, int n_heads, int head_dim)
 {
-    return partials::take(cutter, size_t(2) * n_rows * n_heads * MAX_SPLITS, head_dim);
+    return partials::take(memory, size_t(2) * n_rows * n_heads * MAX_SPLITS, head_dim);
 }
 
 template <int D>
@@ -141,8 +141,8 @@ void launch_decode(cuda_device &device, const nsa_plan &p, const branch_range &r
     const int n_steps = range.first == NSA_SELECTED ? p.first_sparse / p.piece_tokens + 1
                                                     : CEIL_DIV(p.batch.max_len, PAGE_TOKENS);
     const int n_splits = MIN(CEIL_DIV(n_steps, 2), MAX_SPLITS), n_rows = p.batch.n_rows;
-    workspace_cutter cutter(p.workspace);
-    const partials splits = take_splits(cutter, n_rows, p.n_heads, D);
+    arena memory = arena_over(p.workspace);
+    const partials splits = take_splits(memory, n_rows, p.n_heads, D);
     device.launch<split_kernel<D>>(
         {dim3(n_splits * range.count, p.cache.tokens.n_kv_heads, n_rows), 32, sizeof(split_shared<D>)}, p,
         range, splits);
@@ -155,9 +155,9 @@ void launch_decode(cuda_device &device, const nsa_plan &p, const branch_range &r
 
 size_t nsa_decode_workspace_bytes(const attention_limits &limits)
 {
-    workspace_cutter cutter(nullptr);
-    take_splits(cutter, limits.max_decode_rows, limits.n_heads, limits.head_dim);
-    return cutter.size_bytes;
+    arena memory = {};
+    take_splits(memory, limits.max_decode_rows, limits.n_heads, limits.head_dim);
+    return memory.used_bytes;
 }
 
 void nsa_decode(cuda_device &device, const nsa_plan &p, bool selected)

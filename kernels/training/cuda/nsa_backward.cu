@@ -123,17 +123,17 @@ __global__ void __launch_bounds__(THREADS) end_kernel(const __grid_constant__ ba
 size_t cut_workspace(backward_plan &p, void *workspace)
 {
     const size_t n_entries = size_t(p.batch.n_rows) * p.n_heads, head_dim = p.cache.tokens.head_dim;
-    p.by_block = first_by_block(p.order, p.group) < INT32_MAX;
+    p.by_block = goes_by_block(p.order, p.group);
     p.n_parts = 1 + (p.by_block ? p.n_pieces : MIN(p.n_pieces, 1));
     p.n_blocks = CEIL_DIV(p.batch.max_len, p.shape.block_tokens);
     p.n_words = CEIL_DIV(p.batch.n_rows, 32);
     p.group_inverse = CEIL_DIV(uint64_t(1) << 32, p.group);
-    workspace_cutter cutter(workspace);
-    p.terms = cutter.take<head_terms>(NSA_BRANCHES * n_entries + 1);
-    p.operands = cutter.take<uint16_t>(n_entries * 2 * head_dim);
-    p.d_q = cutter.take<uint16_t>(n_entries * p.n_parts * head_dim);
-    p.choosers = cutter.take<uint32_t>(p.n_chooser_words());
-    return cutter.size_bytes;
+    arena memory = arena_over(workspace);
+    p.terms = arena_array<head_terms>(memory, NSA_BRANCHES * n_entries + 1);
+    p.operands = arena_array<uint16_t>(memory, n_entries * 2 * head_dim);
+    p.d_q = arena_array<uint16_t>(memory, n_entries * p.n_parts * head_dim);
+    p.choosers = arena_array<uint32_t>(memory, p.n_chooser_words());
+    return memory.used_bytes;
 }
 
 size_t workspace_bytes(const attention_limits *limits, const nsa_shape *shape)
