@@ -15,6 +15,7 @@ cuda_sources = [
   'linear/chunked.cu',
   'linear/heads.cu',
   'linear/lightning.cu',
+  'linear/lightning_step.cu',
   'linear/linear.cu',
   'linear/quadratic.cu',
   'max_pooling.cu',

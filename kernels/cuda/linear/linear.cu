@@ -1,4 +1,4 @@
-/* Linear attention: the choice of a prefill kernel, the recurrent step of decode, and the normaliser. */
+/* Linear attention: the choice of a kernel, the recurrent step of decode in any form, and the normaliser. */
 #include "kernels/cuda/hw/copy.cuh"
 #include "kernels/cuda/linear/linear.cuh"
 
@@ -124,15 +124,15 @@ void cuda_linear_attention(device *base, const linear_attention_params *params)
     assert(form.span != SPAN_ALL || !params->slopes);
     const linear_job job = {*params, state_layout(form), static_cast<float *>(params->workspace)};
 
-    if (job.batch.kind == ROWS_DECODE) {
+    if (is_lightning(form)) {
+        (job.batch.kind == ROWS_DECODE ? lightning_step : lightning_prefill)(gpu, job);
+    } else if (job.batch.kind == ROWS_DECODE) {
         const launch_shape shape = {dim3(CEIL_DIV(job.layout.n_columns, STRIP_COLUMNS), form.n_heads, n_rows),
                                     THREADS, THREADS * sizeof(float)};
         if (form.type == DTYPE_BF16)
             gpu.launch<step_kernel<uint16_t>>(shape, job);
         else
             gpu.launch<step_kernel<float>>(shape, job);
-    } else if (is_lightning(form)) {
-        lightning_prefill(gpu, job);
     } else {
         chunked_prefill(gpu, job, job.sums + sums_size_bytes(form, n_rows) / sizeof(float));
     }

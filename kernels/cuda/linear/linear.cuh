@@ -108,8 +108,9 @@ struct linear_job : linear_attention_params {
     }
 };
 
-/* Prefill in the form of language models: see is_lightning(). */
+/* The form of language models: see is_lightning(). */
 void lightning_prefill(cuda_device &gpu, const linear_job &job);
+void lightning_step(cuda_device &gpu, const linear_job &job);
 
 /* Prefill in any form. */
 void chunked_prefill(cuda_device &gpu, const linear_job &job, float *workspace);
