@@ -19,12 +19,13 @@ template <int MaxSlots>
 struct ring_barriers {
     mbarrier full[MaxSlots], empty[MaxSlots];
 
-    /* One thread, before a block or cluster barrier. A slot is free after n_readers arrivals. */
-    __device__ void init(int n_readers)
+    /* One thread, before a block or cluster barrier. A slot is free once n_warps have released it, and n_others
+     * have arrived from elsewhere in the cluster. */
+    __device__ void init(int n_warps, int n_others = 0)
     {
         for (int slot = 0; slot < MaxSlots; slot++) {
             full[slot].init(1);
-            empty[slot].init(n_readers);
+            empty[slot].init(32 * n_warps + n_others);
         }
         fence_barrier_init();
     }
@@ -39,11 +40,9 @@ struct ring_barriers {
         full[at.slot].wait(at.parity);
     }
 
-    /* A whole warp, as one reader. */
+    /* A whole warp. Each lane vouches for its own reads. */
     __device__ void release(int slot)
     {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0)
-            empty[slot].arrive();
+        empty[slot].arrive();
     }
 };

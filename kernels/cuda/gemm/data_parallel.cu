@@ -132,9 +132,11 @@ __device__ __forceinline__ void multiply_tile(float (&total)[Blocks][64],
             }
             wgmma_wait<0>();
             pin_registers(sums);
-            __syncwarp();
-            if (is_last && lane < cluster_blocks)
-                shared.ring.empty[slot].arrive_at(lane);
+            if (is_last) {
+                shared.ring.release(slot);
+                if (lane == 0 && cluster_blocks > 1) /* It loads half of these weights. */
+                    shared.ring.empty[slot].arrive_at(int(blockIdx.x & 1) ^ 1);
+            }
 #pragma unroll
             for (int i = 0; Fp8 && i < 64; i++)
                 total[b][i] = fmaf(partial[i], scales[i / 2 % 2], total[b][i]);
@@ -275,7 +277,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     auto &shared = shared_memory<data_parallel_shared<Blocks, Stages>>();
     const int warp = warp_index();
     if (threadIdx.x == 0)
-        shared.ring.init(MATH_WARPS * order.cluster_blocks);
+        shared.ring.init(MATH_WARPS, MATH_WARPS * (order.cluster_blocks - 1));
     cluster_sync();
 
     if (warp < MATH_WARPS) {

@@ -219,6 +219,7 @@ __global__ void __launch_bounds__(THREADS, 2) keys_kernel(const __grid_constant_
         shared.loaded.init(1);
         fence_barrier_init();
     }
+    __syncthreads();
     grid_wait();
     grid_release();
     if (!found)
@@ -232,7 +233,6 @@ __global__ void __launch_bounds__(THREADS, 2) keys_kernel(const __grid_constant_
         load_keys_and_values<D>(shared.page, shared.loaded, p.cache.tokens,
                                 p.views[job.of_windows ? NSA_COMPRESSED : NSA_SELECTED].windows, head,
                                 job.first_key);
-    __syncthreads();
 
     float sums[2][D / 2] = {};
     bool any = false;
