@@ -6,9 +6,13 @@
 
 #include <inttypes.h>
 
-static const double bucket_bounds_s[N_LATENCY_BUCKETS] = {
+static const double bounds_s[N_BUCKETS] = {
     0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25,
     0.5,   1,      2.5,   5,      10,   20,    40,    80,   160,   640, 2560,
+};
+
+static const double bounds_tokens[N_BUCKETS] = {
+    1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, 2e6, 5e6, 1e7,
 };
 
 const char *outcome_name(enum outcome outcome)
@@ -17,15 +21,32 @@ const char *outcome_name(enum outcome outcome)
     return names[outcome];
 }
 
-void metrics_observe(struct metrics *metrics, enum latency latency, int64_t duration_ns, int32_t n_events)
+static void observe(struct histogram *histogram, const double *bounds, double total, int32_t n_events)
 {
-    struct histogram *histogram = &metrics->latencies[latency];
-    double duration_s = (double)duration_ns / 1e9;
     int bucket = 0;
-    while (bucket < N_LATENCY_BUCKETS && duration_s > bucket_bounds_s[bucket] * n_events)
+    while (bucket < N_BUCKETS && total > bounds[bucket] * n_events)
         bucket++;
     histogram->counts[bucket] += (uint64_t)n_events;
-    histogram->sum_s += duration_s;
+    histogram->sum += total;
+}
+
+void metrics_observe(struct metrics *metrics, enum latency latency, int64_t duration_ns, int32_t n_events)
+{
+    observe(&metrics->latencies[latency], bounds_s, (double)duration_ns / 1e9, n_events);
+}
+
+void metrics_observe_end(struct metrics *metrics, const struct request_update *last, int32_t n_prompt_tokens,
+                         int32_t n_generated_tokens)
+{
+    observe(&metrics->prompt_lengths, bounds_tokens, n_prompt_tokens, 1);
+    observe(&metrics->answer_lengths, bounds_tokens, n_generated_tokens, 1);
+    int64_t prefilled_ns = last->first_token_ns ? last->first_token_ns : last->updated_ns;
+    int64_t decode_ns = last->updated_ns - prefilled_ns;
+    if (last->scheduled_ns != 0)
+        metrics_observe(metrics, LATENCY_PREFILL, prefilled_ns - last->scheduled_ns, 1);
+    metrics_observe(metrics, LATENCY_DECODE, decode_ns, 1);
+    if (n_generated_tokens > 1)
+        metrics_observe(metrics, LATENCY_PER_TOKEN, decode_ns / (n_generated_tokens - 1), 1);
 }
 
 struct page {
@@ -62,26 +83,31 @@ static void write_counter(const struct page *page, const char *name, uint64_t va
 }
 
 static void write_histogram(const struct page *page, const char *name, const struct histogram *histogram,
-                            const char *help)
+                            const double *bounds, const char *help)
 {
     declare(page, name, "histogram", help);
     uint64_t count = 0;
-    for (int i = 0; i < N_LATENCY_BUCKETS; i++) {
+    for (int i = 0; i < N_BUCKETS; i++) {
         count += histogram->counts[i];
-        buffer_printf(page->out, "%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, page->label,
-                      bucket_bounds_s[i], count);
+        buffer_printf(page->out, "%s_bucket{%s,le=\"%.9g\"} %" PRIu64 "\n", name, page->label, bounds[i],
+                      count);
     }
-    count += histogram->counts[N_LATENCY_BUCKETS];
+    count += histogram->counts[N_BUCKETS];
     buffer_printf(page->out, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, page->label, count);
-    buffer_printf(page->out, "%s_sum{%s} %.9f\n", name, page->label, histogram->sum_s);
+    buffer_printf(page->out, "%s_sum{%s} %.9f\n", name, page->label, histogram->sum);
     buffer_printf(page->out, "%s_count{%s} %" PRIu64 "\n", name, page->label, count);
+}
+
+static double cache_usage(const struct engine_stats *stats)
+{
+    return (double)stats->n_used_pages / MAX(stats->n_pages, 1);
 }
 
 static void write_engine(const struct page *page, const struct engine_stats *stats)
 {
     write_gauge(page, "vllm:num_requests_waiting", stats->n_waiting, "Requests in the queue.");
     write_gauge(page, "vllm:num_requests_running", stats->n_running, "Requests in prefill or decode.");
-    write_gauge(page, "vllm:kv_cache_usage_perc", (double)stats->n_used_pages / MAX(stats->n_pages, 1),
+    write_gauge(page, "vllm:kv_cache_usage_perc", cache_usage(stats),
                 "The share of the KV cache that requests hold, from 0 to 1.");
     declare(page, "vllm:cache_config_info", "gauge", "The KV cache's shape.");
     buffer_printf(page->out, "vllm:cache_config_info{%s,block_size=\"%d\",num_gpu_blocks=\"%d\"} 1\n",
@@ -95,6 +121,8 @@ static void write_engine(const struct page *page, const struct engine_stats *sta
                   "Tokens looked for in the prefix cache.");
     write_counter(page, "vllm:prefix_cache_hits_total", stats->n_hit_tokens,
                   "Tokens found in the prefix cache.");
+    write_gauge(page, "skimd:engine_stalled_seconds", (double)stats->stalled_ns / 1e9,
+                "How long there has been work without a step ending.");
 }
 
 static void write_requests(const struct page *page, const struct metrics *metrics)
@@ -120,15 +148,45 @@ static void write_requests(const struct page *page, const struct metrics *metric
     for (size_t i = 0; i < ARRAY_LEN(statuses); i++)
         buffer_printf(page->out, "skimd:http_responses_total{%s,status=\"%d\"} %" PRIu64 "\n", page->label,
                       statuses[i], metrics->n_responses[statuses[i]]);
+}
 
-    write_histogram(page, "vllm:request_queue_time_seconds", &metrics->latencies[LATENCY_QUEUE],
-                    "From joining the queue to first leaving it.");
-    write_histogram(page, "vllm:time_to_first_token_seconds", &metrics->latencies[LATENCY_FIRST_TOKEN],
-                    "From the request's arrival to its first token.");
-    write_histogram(page, "vllm:inter_token_latency_seconds", &metrics->latencies[LATENCY_BETWEEN_TOKENS],
-                    "From one token to the next.");
-    write_histogram(page, "vllm:e2e_request_latency_seconds", &metrics->latencies[LATENCY_REQUEST],
-                    "From the request's arrival to its last token.");
+static void write_distributions(const struct page *page, const struct metrics *metrics)
+{
+    static const struct {
+        const char *name, *help;
+    } latencies[N_LATENCIES] = {
+        [LATENCY_QUEUE] = {"vllm:request_queue_time_seconds", "From joining the queue to first leaving it."},
+        [LATENCY_FIRST_TOKEN] = {"vllm:time_to_first_token_seconds",
+                                 "From the request's arrival to its first token."},
+        [LATENCY_BETWEEN_TOKENS] = {"vllm:inter_token_latency_seconds", "From one token to the next."},
+        [LATENCY_REQUEST] = {"vllm:e2e_request_latency_seconds",
+                             "From the request's arrival to its last token."},
+        [LATENCY_PREFILL] = {"vllm:request_prefill_time_seconds",
+                             "From leaving the queue to the first token."},
+        [LATENCY_DECODE] = {"vllm:request_decode_time_seconds", "From the first token to the last."},
+        [LATENCY_PER_TOKEN] = {"vllm:request_time_per_output_token_seconds",
+                               "A request's mean time from one token to the next."},
+    };
+    for (size_t i = 0; i < N_LATENCIES; i++)
+        write_histogram(page, latencies[i].name, &metrics->latencies[i], bounds_s, latencies[i].help);
+    write_histogram(page, "vllm:request_prompt_tokens", &metrics->prompt_lengths, bounds_tokens,
+                    "A request's prompt tokens.");
+    write_histogram(page, "vllm:request_generation_tokens", &metrics->answer_lengths, bounds_tokens,
+                    "A request's generated tokens.");
+}
+
+/* vLLM's production-stack router and its dashboards still read these. */
+static void write_older_names(const struct page *page, const struct metrics *metrics,
+                              const struct engine_stats *stats)
+{
+    write_gauge(page, "vllm:gpu_cache_usage_perc", cache_usage(stats),
+                "An older name of vllm:kv_cache_usage_perc.");
+    write_counter(page, "vllm:gpu_prefix_cache_queries_total", stats->n_queried_tokens,
+                  "An older name of vllm:prefix_cache_queries_total.");
+    write_counter(page, "vllm:gpu_prefix_cache_hits_total", stats->n_hit_tokens,
+                  "An older name of vllm:prefix_cache_hits_total.");
+    write_histogram(page, "vllm:time_per_output_token_seconds", &metrics->latencies[LATENCY_BETWEEN_TOKENS],
+                    bounds_s, "An older name of vllm:inter_token_latency_seconds.");
 }
 
 void metrics_write(struct buffer *out, const struct metrics *metrics, const struct engine_stats *stats,
@@ -142,6 +200,8 @@ void metrics_write(struct buffer *out, const struct metrics *metrics, const stru
         const struct page page = {out, label.data};
         write_engine(&page, stats);
         write_requests(&page, metrics);
+        write_distributions(&page, metrics);
+        write_older_names(&page, metrics, stats);
     }
     buffer_free(&label);
 }

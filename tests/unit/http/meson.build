@@ -1,1 +1,3 @@
-test('options', executable('test_options', 'test_options.c', dependencies: [server_dep, cmocka]), suite: 'unit')
+foreach name : ['log', 'metrics', 'options']
+  test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: [server_dep, cmocka]), suite: 'unit')
+endforeach
