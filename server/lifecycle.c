@@ -3,7 +3,9 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "server/http/http.h"
+#include "server/http/listen.h"
 #include "server/loader.h"
+#include "server/supervisor.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -17,6 +19,7 @@ enum {
     CPU_STALL_TIMEOUT_S = 600,
     FLUSH_TIMEOUT_S = 1,  /* For the last errors to reach their clients. */
     UNLOAD_TIMEOUT_S = 5, /* For the step in flight to end. */
+    EXIT_TIMEOUT_S = 30,  /* What systemd is asked to allow after draining, for those and the exit itself. */
 };
 
 enum stage {
@@ -33,7 +36,8 @@ struct server {
     uv_async_t wake;
     uv_signal_t signals[2];
     uv_timer_t watch;
-    struct http *http;
+    struct supervisor supervisor;
+    struct http *http; /* With an inherited socket, NULL until the model is loaded. */
     enum stage stage;
     double started_s, deadline_s;
     bool failed;
@@ -61,7 +65,8 @@ static double now_s(void)
 static void close_server(struct server *server)
 {
     server->stage = STAGE_CLOSED;
-    http_close(server->http);
+    if (server->http)
+        http_close(server->http);
     uv_close((uv_handle_t *)&server->watch, NULL);
     for (size_t i = 0; i < ARRAY_LEN(server->signals); i++)
         uv_unref((uv_handle_t *)&server->signals[i]);
@@ -92,8 +97,10 @@ static void on_signal(uv_signal_t *signal, int number)
     (void)number;
     struct server *server = signal->data;
     if (server->stage == STAGE_LOADING) {
+        supervisor_stopping(&server->supervisor, EXIT_TIMEOUT_S);
         close_server(server);
     } else if (server->stage == STAGE_SERVING) {
+        supervisor_stopping(&server->supervisor, server->options->shutdown_timeout_s + EXIT_TIMEOUT_S);
         int n_open = http_n_open_requests(server->http);
         if (n_open > 0)
             log_info("shutting down: the open requests (%d) have %g s to finish, or until a second signal",
@@ -129,12 +136,14 @@ static void check_engine(struct server *server)
         give_up(server, stats.failure);
     } else if (!server->stuck && stalled_s > server->stall_timeout_s) {
         log_error("the engine is stuck: %s (%g s)", stuck, server->stall_timeout_s);
+        supervisor_status(&server->supervisor, "The engine is stuck");
         server->stuck = true;
         server->stuck_step = stats.n_steps;
         http_set_phase(server->http, HTTP_BROKEN);
         http_fail_requests(server->http, HTTP_INTERNAL_ERROR, stuck);
     } else if (server->stuck && (stats.n_steps != server->stuck_step || stalled_s == 0)) {
         log_info("the engine is moving again");
+        supervisor_status(&server->supervisor, "Serving again after a stall");
         server->stuck = false;
         http_set_phase(server->http, server->stage == STAGE_SERVING ? HTTP_READY : HTTP_DRAINING);
     } else if (server->stuck && stalled_s > 2 * server->stall_timeout_s) {
@@ -147,6 +156,8 @@ static void on_watch(uv_timer_t *timer)
     struct server *server = timer->data;
     if (server->stage == STAGE_SERVING || server->stage == STAGE_DRAINING)
         check_engine(server);
+    if (!server->stuck && !server->failed)
+        supervisor_beat(&server->supervisor, server->stage == STAGE_LOADING, now_s());
     if (server->stage == STAGE_DRAINING || server->stage == STAGE_FLUSHING)
         advance_shutdown(server);
 }
@@ -168,9 +179,22 @@ static void *load(void *context)
     return NULL;
 }
 
+static int open_port(struct server *server, struct error *err)
+{
+    const struct options *options = server->options;
+    const struct http_options http_options = {
+        .host = options->host,
+        .port = options->port,
+        .api_key = options->api_key[0] ? options->api_key : NULL,
+        .model = options->model,
+        .model_name = options->served.names[0],
+    };
+    return http_open(&server->http, &server->loop, &http_options, err);
+}
+
 static void finish_loading(struct server *server)
 {
-    if (server->load_status < 0) {
+    if (server->load_status < 0 || (!server->http && open_port(server, &server->load_error) < 0)) {
         log_error("%s", server->load_error.message);
         server->failed = true;
         close_server(server);
@@ -183,7 +207,7 @@ static void finish_loading(struct server *server)
     server->stage = STAGE_SERVING;
     http_set_service(server->http, &server->loaded.service);
     http_set_phase(server->http, HTTP_READY);
-    uv_timer_start(&server->watch, on_watch, WATCH_INTERVAL_MS, WATCH_INTERVAL_MS);
+    supervisor_ready(&server->supervisor, http_url(server->http));
     log_info("ready on %s after %.1f s", http_url(server->http), now_s() - server->started_s);
 }
 
@@ -198,14 +222,9 @@ static void on_wake(uv_async_t *async)
 
 static int start(struct server *server, struct error *err)
 {
-    const struct options *options = server->options;
-    const struct http_options http_options = {
-        .host = options->host,
-        .port = options->port,
-        .api_key = options->api_key[0] ? options->api_key : NULL,
-        .model = options->model,
-        .model_name = options->served.names[0],
-    };
+    const char *model = server->options->model;
+    if (listen_is_inherited() && listen_adopt(err) < 0)
+        return error_status(err);
     int rc = uv_loop_init(&server->loop);
     if (rc < 0 || (rc = uv_async_init(&server->loop, &server->wake, on_wake)) < 0)
         return error_set(err, -rc, "cannot start the event loop: %m");
@@ -216,9 +235,15 @@ static int start(struct server *server, struct error *err)
         server->signals[i].data = server;
         uv_signal_start(&server->signals[i], on_signal, i == 0 ? SIGTERM : SIGINT);
     }
-    if ((rc = http_open(&server->http, &server->loop, &http_options, err)) < 0)
+    supervisor_open(&server->supervisor);
+    supervisor_status(&server->supervisor, "Loading the model");
+    uv_timer_start(&server->watch, on_watch, 0, WATCH_INTERVAL_MS);
+    if (listen_is_inherited()) /* Its clients wait in the backlog, where others get 503. */
+        log_info("loading %s before taking connections from the inherited socket", model);
+    else if ((rc = open_port(server, err)) < 0)
         return rc;
-    log_info("listening on %s, loading %s", http_url(server->http), options->model);
+    else
+        log_info("listening on %s, loading %s", http_url(server->http), model);
     if ((rc = pthread_create(&server->loader, NULL, load, server)) != 0)
         return error_set(err, rc, "cannot start a thread: %m");
     return 0;
@@ -254,6 +279,7 @@ struct ending lifecycle_run(const struct options *options)
     }
     uv_run(&server.loop, UV_RUN_DEFAULT);
     http_free(server.http);
+    supervisor_close(&server.supervisor);
     bool stopped = server.load_ended && pthread_join(server.loader, NULL) == 0 && !server.stuck &&
                    try_to_unload(&server);
     return (struct ending){.failed = server.failed, .threads_remain = !stopped};

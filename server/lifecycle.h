@@ -1,5 +1,5 @@
-/* lifecycle: the server from its open port to its exit: loading, signals, draining, and the watch on the
- * engine. */
+/* lifecycle: the server from its open port to its exit: loading, signals, draining, the watch on the
+ * engine, and what systemd is told of these. */
 #pragma once
 #include "server/options.h"
 

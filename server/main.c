@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "server/lifecycle.h"
 #include "server/linear_bench.h"
+#include "server/probe.h"
 
 #include <stdlib.h>
 
@@ -22,6 +23,12 @@ int main(int argc, char **argv)
     if (options.command == COMMAND_VERSION) {
         puts("skimd " SKIMD_VERSION);
         return EXIT_SUCCESS;
+    }
+    if (options.command == COMMAND_HEALTH) {
+        if (probe_health(options.host, options.port, &err) == 0)
+            return EXIT_SUCCESS;
+        log_error("%s", err.message);
+        return EXIT_FAILURE;
     }
     if (options.command == COMMAND_BENCH_LINEAR) {
         bool linear_wins;

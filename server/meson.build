@@ -1,7 +1,7 @@
 server_deps = [http_dep, hub_dep, model_dep, kernels_dep, libm]
 server_dep = declare_dependency(
   link_with: static_library('server',
-    'lifecycle.c', 'linear_bench.c', 'loader.c', 'options.c',
+    'lifecycle.c', 'linear_bench.c', 'loader.c', 'options.c', 'probe.c', 'spelling.c', 'supervisor.c',
     dependencies: server_deps,
   ),
   dependencies: server_deps,

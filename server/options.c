@@ -2,6 +2,7 @@
 
 #include "base/macros.h"
 #include "proto/json_write.h"
+#include "server/spelling.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -307,6 +308,13 @@ static const struct flag flags[] = {
      .help = "A step this long means a stuck engine. Default: 60 on a GPU, 600 on the CPU."},
 };
 
+static const struct flag health_flags[] = {
+    {"host", "ADDRESS", parse_string, AT(host),
+     .help = "Where the server listens. Default: 127.0.0.1."},
+    {"port", "N", parse_int32, AT(port), .min = 1, .max = 65535,
+     .help = "Default: 8000."},
+};
+
 static const struct flag bench_flags[] = {
     {"tokens", "N", parse_int32, AT(bench_tokens), .min = 1, .max = 1 << 24,
      .help = "Default: 512."},
@@ -321,12 +329,14 @@ struct flag_list {
     const struct flag *first, *end;
 };
 
-static struct flag_list flags_of(enum command command)
-{
-    return command == COMMAND_BENCH_LINEAR
-               ? (struct flag_list){bench_flags, bench_flags + ARRAY_LEN(bench_flags)}
-               : (struct flag_list){flags, flags + ARRAY_LEN(flags)};
-}
+static const struct {
+    const char *name;
+    struct flag_list flags;
+} commands[] = {
+    [COMMAND_SERVE] = {"serve", {flags, flags + ARRAY_LEN(flags)}},
+    [COMMAND_HEALTH] = {"health", {health_flags, health_flags + ARRAY_LEN(health_flags)}},
+    [COMMAND_BENCH_LINEAR] = {"bench-linear", {bench_flags, bench_flags + ARRAY_LEN(bench_flags)}},
+};
 
 static void print_flags(FILE *out, struct flag_list list)
 {
@@ -338,15 +348,19 @@ static void print_flags(FILE *out, struct flag_list list)
 void options_print_help(FILE *out)
 {
     fputs("Usage: skimd serve MODEL [flags]\n"
+          "       skimd health [flags]\n"
           "       skimd bench-linear [flags]\n"
           "       skimd --help | --version\n\n"
-          "Serves MODEL, a Hugging Face folder or hub name, behind an OpenAI-compatible API.\n\n",
+          "Serves MODEL, a Hugging Face folder or hub name, behind an OpenAI-compatible API.\n"
+          "To try it on any CPU: skimd serve HuggingFaceTB/SmolLM2-135M-Instruct\n\n",
           out);
-    print_flags(out, flags_of(COMMAND_SERVE));
+    print_flags(out, commands[COMMAND_SERVE].flags);
+    fputs("\nhealth exits with 0 if a running server is ready for requests, and otherwise with 1.\n\n", out);
+    print_flags(out, commands[COMMAND_HEALTH].flags);
     fputs("\nbench-linear times normalised linear attention against softmax attention, and exits with 80\n"
           "unless it is the faster.\n\n",
           out);
-    print_flags(out, flags_of(COMMAND_BENCH_LINEAR));
+    print_flags(out, commands[COMMAND_BENCH_LINEAR].flags);
     fputs("\nEach flag can also be set in the environment: --max-model-len as SKIMD_MAX_MODEL_LEN.\n"
           "Counts may end in k or m (powers of 1000), or K or M (powers of 1024).\n",
           out);
@@ -374,6 +388,24 @@ static const struct flag *find_flag(struct flag_list list, const char *name, siz
     return NULL;
 }
 
+static int refuse_flag(struct parse *parse, const char *word, int size_bytes)
+{
+    size_t n_dashes = strspn(word, "-");
+    struct spelling spelling = {.word = word + n_dashes, .word_bytes = (size_t)size_bytes - n_dashes};
+    if (memmem(word, (size_t)size_bytes, "parallel", strlen("parallel"))) /* One of vLLM's. */
+        return error_set(parse->err, EINVAL,
+                         "there is no flag %.*s; run one skimd for each GPU, behind a router", size_bytes,
+                         word);
+    for (const struct flag *flag = parse->flags.first; flag < parse->flags.end; flag++)
+        spelling_offer(&spelling, flag->name);
+    spelling_offer(&spelling, "help");
+    spelling_offer(&spelling, "version");
+    if (spelling.nearest)
+        return error_set(parse->err, EINVAL, "there is no flag %.*s; did you mean --%s?", size_bytes, word,
+                         spelling.nearest);
+    return error_set(parse->err, EINVAL, "there is no flag %.*s; see skimd --help", size_bytes, word);
+}
+
 static int set(struct parse *parse, const struct flag *flag, const char *text)
 {
     if (!text || !*text)
@@ -393,8 +425,7 @@ static int read_flag(struct parse *parse, char *const **words)
     const struct flag *flag =
         word[1] == '-' ? find_flag(parse->flags, word + 2, (size_t)(equals - word - 2)) : NULL;
     if (!flag)
-        return error_set(parse->err, EINVAL, "there is no flag %.*s; see skimd --help", (int)(equals - word),
-                         word);
+        return refuse_flag(parse, word, (int)(equals - word));
     parse->given[flag->offset] = true;
     int rc = set(parse, flag,
                  *equals                 ? equals + 1
@@ -446,7 +477,8 @@ static int read_environment(struct parse *parse)
     return 0;
 }
 
-static enum command find_command(int argc, char *const *argv)
+/* Returns an enum command, or an error. */
+static int find_command(int argc, char *const *argv, struct error *err)
 {
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0 ||
@@ -455,13 +487,25 @@ static enum command find_command(int argc, char *const *argv)
         if (strcmp(argv[i], "--version") == 0)
             return COMMAND_VERSION;
     }
-    return argc > 1 && strcmp(argv[1], "bench-linear") == 0 ? COMMAND_BENCH_LINEAR : COMMAND_SERVE;
+    const char *word = argc > 1 ? argv[1] : "";
+    struct spelling spelling = {.word = word, .word_bytes = strlen(word)};
+    for (size_t i = 0; i < ARRAY_LEN(commands); i++) {
+        if (strcmp(word, commands[i].name) == 0)
+            return (int)i;
+        spelling_offer(&spelling, commands[i].name);
+    }
+    if (spelling.nearest)
+        return error_set(err, EINVAL, "there is no command %s; did you mean %s?", word, spelling.nearest);
+    return error_set(err, EINVAL, "usage: skimd serve MODEL [flags]; see skimd --help");
 }
 
 int options_parse(struct options *out, int argc, char *const *argv, struct error *err)
 {
+    int command = find_command(argc, argv, err);
+    if (command < 0)
+        return command;
     *out = (struct options){
-        .command = find_command(argc, argv),
+        .command = (enum command)command,
         .tool_call_parser = "auto",
         .reasoning_parser = "auto",
         .sse_keep_alive_s = DEFAULT_SSE_KEEP_ALIVE_S,
@@ -474,9 +518,7 @@ int options_parse(struct options *out, int argc, char *const *argv, struct error
     };
     if (out->command == COMMAND_HELP || out->command == COMMAND_VERSION)
         return 0;
-    if (out->command == COMMAND_SERVE && (argc < 2 || strcmp(argv[1], "serve") != 0))
-        return error_set(err, EINVAL, "usage: skimd serve MODEL [flags]; see skimd --help");
-    struct parse parse = {.options = out, .flags = flags_of(out->command), .err = err};
+    struct parse parse = {.options = out, .flags = commands[out->command].flags, .err = err};
     if (read_words(&parse, argv + 2) < 0 || read_environment(&parse) < 0)
         return error_status(err);
     if (out->command != COMMAND_SERVE)

@@ -3,16 +3,17 @@
 #include "base/macros.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
-#include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { MAX_CONNECTIONS = 16384, OTHER_DESCRIPTORS = 128, MIN_CONNECTIONS = 16 };
+enum { MAX_CONNECTIONS = 16384, OTHER_DESCRIPTORS = 128, MIN_CONNECTIONS = 16, INHERITED_FD = 3 };
 
 static int listen_on(const struct addrinfo *address)
 {
@@ -41,8 +42,38 @@ static void describe(int fd, char url[MAX_URL_BYTES])
     snprintf(url, MAX_URL_BYTES, is_ipv6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
 }
 
+bool listen_is_inherited(void)
+{
+    const char *pid = getenv("LISTEN_PID");
+    return pid && strtol(pid, NULL, 10) == getpid();
+}
+
+static int inherited_option(int name)
+{
+    int value;
+    return getsockopt(INHERITED_FD, SOL_SOCKET, name, &value, &(socklen_t){sizeof value}) == 0 ? value : 0;
+}
+
+int listen_adopt(struct error *err)
+{
+    const char *n_sockets = getenv("LISTEN_FDS");
+    if (!n_sockets || strcmp(n_sockets, "1") != 0 || inherited_option(SO_PROTOCOL) != IPPROTO_TCP ||
+        !inherited_option(SO_ACCEPTCONN))
+        return error_set(err, EINVAL,
+                         "socket activation needs one TCP socket; give the socket unit one "
+                         "ListenStream=ADDRESS:PORT, and Accept=no");
+    setsockopt(INHERITED_FD, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    if (fcntl(INHERITED_FD, F_SETFD, FD_CLOEXEC) < 0 || fcntl(INHERITED_FD, F_SETFL, O_NONBLOCK) < 0)
+        return error_set(err, errno, "cannot use the inherited socket: %m");
+    return 0;
+}
+
 int listen_open(const char *host, int port, char url[MAX_URL_BYTES], struct error *err)
 {
+    if (listen_is_inherited()) {
+        describe(INHERITED_FD, url);
+        return INHERITED_FD;
+    }
     char service[16];
     snprintf(service, sizeof service, "%d", port);
     struct addrinfo *addresses;

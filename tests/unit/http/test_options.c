@@ -123,6 +123,23 @@ TEST(refusals_name_the_flag)
     expect_refusal(parse("serve", "m", "--device", "cuda:"), "--device: expected");
 }
 
+TEST(a_mistyped_word_suggests_the_nearest)
+{
+    expect_refusal(parse("serve", "m", "--prot=1"), "no flag --prot; did you mean --port?");
+    expect_refusal(parse("serve", "m", "-port", "1"), "did you mean --port?");
+    expect_refusal(parse("serve", "m", "--MAX_MODEL_LENGTH"), "did you mean --max-model-len?");
+    expect_refusal(parse("serve", "m", "--max-num-seq"), "did you mean --max-num-seqs?");
+    expect_refusal(parse("serve", "m", "--gpu-memory"), "did you mean --gpu-memory-utilization?");
+    expect_refusal(parse("serve", "m", "--hlep"), "did you mean --help?");
+    expect_refusal(parse("bench-linear", "--token"), "did you mean --tokens?");
+    expect_refusal(parse("serve", "m", "--enforce-eager"), "see skimd --help");
+    expect_refusal(parse("serve", "m", "--tensor-parallel-size=2"), "one skimd for each GPU");
+    expect_refusal(parse("server", "m"), "did you mean serve?");
+    char long_flag[200] = "--";
+    memset(long_flag + 2, 'x', sizeof long_flag - 3);
+    expect_refusal(parse("serve", "m", long_flag), "see skimd --help");
+}
+
 TEST(help_and_version_win)
 {
     assert_true(parse("serve", "--bad", "--help") == 0 && options.command == COMMAND_HELP);
@@ -140,6 +157,7 @@ int main(void)
         cmocka_unit_test(a_key_file_as_an_editor_saves_it),
         cmocka_unit_test(origins_in_every_spelling),
         cmocka_unit_test(refusals_name_the_flag),
+        cmocka_unit_test(a_mistyped_word_suggests_the_nearest),
         cmocka_unit_test(help_and_version_win),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
