@@ -1,1 +1,6 @@
-# Tests of server/text/grammar.
+grammar_walk_dep = declare_dependency(
+  link_with: [text_fixture, static_library('grammar_walk', 'walk.c', dependencies: grammar_dep)],
+  dependencies: [grammar_dep, cmocka],
+)
+
+test('grammar', executable('test_grammar', 'test_grammar.c', dependencies: grammar_walk_dep), suite: 'unit')

@@ -1,0 +1,69 @@
+/* grammar: structured output. Says which tokens may come next, so that a finished answer is JSON that fits
+ * a schema, or calls of given functions. docs/structured-output.md lists the keywords and the limits.
+ *
+ * A tokenizer must outlive its vocabulary, a vocabulary its grammars, and a grammar its matchers.
+ * Vocabularies and grammars are immutable: any number of threads may use one at the same time. */
+#pragma once
+#include "base/error.h"
+#include "server/text/tokenizer.h"
+
+#include <jansson.h>
+
+/* A model's tokens, indexed for masking. One serves all requests. */
+struct grammar_vocabulary;
+
+/* Masks cover n_ids tokens, the model's count, which need not be the tokenizer's. `end_ids` are the tokens
+ * with which the model ends an answer. -ENOTSUP when the tokens cannot spell all of JSON. */
+int grammar_vocabulary_new(struct grammar_vocabulary **out, const struct tokenizer *tokenizer, int32_t n_ids,
+                           const int32_t *end_ids, size_t n_end_ids, struct error *err);
+void grammar_vocabulary_free(struct grammar_vocabulary *vocabulary); /* Accepts NULL. */
+
+struct grammar_function {
+    const char *name;         /* Written as it is, with no escapes. */
+    const json_t *parameters; /* A schema, of which only the objects count. NULL allows just {}. */
+};
+
+/* A call is before_name, the name, before_arguments, a JSON object and after_arguments. */
+struct grammar_call_format {
+    const char *before_name, *before_arguments, *after_arguments;
+    const char *separator; /* Between calls. NULL allows only one. */
+};
+
+/* What an answer looks like. A marker in the call format or around the reasoning may come as a special
+ * token or spelled out; no other special token is allowed. Blanks may come before the JSON or first call. */
+struct grammar_spec {
+    const json_t *schema; /* Without functions, NULL stands for any object. */
+
+    /* With functions the answer is calls, or, if there is a schema too, either calls or JSON. */
+    const struct grammar_function *functions;
+    size_t n_functions;
+    struct grammar_call_format call_format;
+
+    /* With reasoning_end alone, the answer starts with free text that runs up to that marker. With both,
+     * it has such text only if it opens with reasoning_start. */
+    const char *reasoning_start, *reasoning_end;
+};
+
+struct grammar;
+
+/* Keeps no pointer into the spec. -EINVAL for a schema that is malformed, too large, impossible to satisfy
+ * or impossible to enforce, with a message that names the keyword and its place; or -ENOMEM. */
+int grammar_compile(struct grammar **out, const struct grammar_vocabulary *vocabulary,
+                    const struct grammar_spec *spec, struct error *err);
+void grammar_free(struct grammar *grammar); /* Accepts NULL. */
+
+/* How far one answer has come. One thread at a time. Nothing allocates after grammar_matcher_new(). */
+struct grammar_matcher;
+
+struct grammar_matcher *grammar_matcher_new(const struct grammar *grammar); /* NULL when out of memory. */
+void grammar_matcher_free(struct grammar_matcher *matcher);                 /* Accepts NULL. */
+
+/* Overwrites CEIL_DIV(n_ids, 32) words: bit t % 32 of word t / 32 is set if token t may come next.
+ * The end tokens are set exactly when the answer is complete, and until then some other token is. */
+void grammar_matcher_mask(struct grammar_matcher *matcher, uint32_t *mask);
+
+/* Moves past a token, or returns false and stays put if the mask would not have it. Only end tokens can
+ * follow an end token. */
+bool grammar_matcher_accept(struct grammar_matcher *matcher, int32_t id);
+
+bool grammar_matcher_is_complete(const struct grammar_matcher *matcher);

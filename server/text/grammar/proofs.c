@@ -1,0 +1,180 @@
+/* What can be known only of the whole graph: which values can be written, and whether a oneOf's branches
+ * exclude each other. */
+#include "base/macros.h"
+#include "server/text/grammar/compiler.h"
+
+#include <stdlib.h>
+
+enum { MAX_PROOF_DEPTH = 4, PARTS_PER_STEP = 8 };
+
+/* How many places inside the node could be compulsory. */
+static uint32_t count_parts(const struct node *node)
+{
+    if (node->kind == NODE_ARRAY)
+        return MIN(node->array.min_items, node->array.n_prefix + 1);
+    return node->kind == NODE_OBJECT ? node->object.keys.n : 0;
+}
+
+/* Of the values that the node cannot do without, the one that nests deepest, or NULL. */
+static const struct value *deepest_part(const struct node *node)
+{
+    const struct value *deepest = NULL;
+    for (uint32_t i = 0; i < count_parts(node); i++) {
+        if (node->kind == NODE_OBJECT && !node->object.properties[i].required)
+            continue;
+        const struct value *part =
+            node->kind == NODE_ARRAY ? array_item(&node->array, i) : node->object.properties[i].value;
+        if (!deepest || part->nesting > deepest->nesting)
+            deepest = part;
+    }
+    return deepest;
+}
+
+/* Nestings start as UNSATISFIABLE and only fall. Going backwards mostly meets a part before its holder. */
+static bool find_nestings(struct compiler *c)
+{
+    for (bool changed = true; changed;) {
+        changed = false;
+        for (struct place *place = c->last_place; place; place = place->previous) {
+            struct value *value = &place->value;
+            for (uint32_t i = 0; i < value->n_nodes; i++) {
+                struct node *node = value->nodes[i];
+                if (!compiler_spend(c, 1 + count_parts(node) / PARTS_PER_STEP))
+                    return false;
+                const struct value *part = deepest_part(node);
+                node->nesting = MIN(node->nesting, 1 + (part ? part->nesting : 0));
+                changed |= node->nesting < value->nesting;
+                value->nesting = MIN(value->nesting, node->nesting);
+            }
+        }
+    }
+    return true;
+}
+
+/* Follows the compulsory parts down to the one that is at fault. */
+static bool refuse_unsatisfiable(struct compiler *c)
+{
+    const struct place *place = c->first_place;
+    for (int depth = 0; depth < MAX_NESTING && place->value.n_nodes; depth++) {
+        const struct place *part = (const struct place *)deepest_part(place->value.nodes[0]);
+        if (part->value.nesting < UNSATISFIABLE)
+            break;
+        if (json_is_false(part->schemas[0]))
+            return compiler_refuse(c, place->schemas[0], NULL,
+                                   "cannot be satisfied: it requires a part that it forbids");
+        place = part;
+    }
+    if (place->value.n_nodes)
+        return compiler_refuse(c, place->schemas[0], NULL, "cannot be satisfied within %d levels of nesting",
+                               MAX_NESTING);
+    return compiler_refuse(c, place->schemas[0], NULL,
+                           "cannot be satisfied: no value meets all of its keywords");
+}
+
+/* A byte that tells the JSON type of a word, or of a node that is not words. */
+static char type_mark(const struct node *node, const struct word *word)
+{
+    static const char marks[] = {
+        [NODE_STRING] = '"', [NODE_FORMAT] = '"', [NODE_NUMBER] = '0',
+        [NODE_ARRAY] = '[',  [NODE_OBJECT] = '{',
+    };
+    if (!word)
+        return marks[node->kind];
+    return word->bytes[0] == '-' || (word->bytes[0] >= '0' && word->bytes[0] <= '9') ? '0' : word->bytes[0];
+}
+
+static bool words_exclude(struct compiler *c, const struct words *words, const struct node *other)
+{
+    for (const struct word *word = words->list; word < words->list + words->n; word++) {
+        if (!compiler_spend(c, 1 + word->size_bytes / 256))
+            return false;
+        if (other->kind != NODE_WORDS
+                ? type_mark(NULL, word) == type_mark(other, NULL)
+                : word_may_hold_object(word) ||
+                      bsearch(word, other->words.list, other->words.n, sizeof *word, compare_words))
+            return false;
+    }
+    return true;
+}
+
+static const struct property *find_property(const struct object *object, const struct word *key)
+{
+    const struct word *found = bsearch(key, object->keys.list, object->keys.n, sizeof *key, compare_words);
+    return found ? &object->properties[found->property] : NULL;
+}
+
+static bool excludes(struct compiler *c, const struct value *written, const struct value *other, int depth);
+
+static bool object_excludes(struct compiler *c, const struct object *written, const struct object *other,
+                            int depth)
+{
+    for (const struct word *key = written->keys.list; key < written->keys.list + written->keys.n; key++) {
+        if (!compiler_spend(c, 1 + key->size_bytes / 256))
+            return false;
+        const struct property *ours = &written->properties[key->property],
+                              *theirs = find_property(other, key);
+        const struct value *demanded = theirs ? theirs->value : other->others;
+        if (demanded && (ours->required || (theirs && theirs->required)) &&
+            excludes(c, ours->value, demanded, depth + 1))
+            return true;
+    }
+    const bool closed = !written->others || written->others->nesting == UNSATISFIABLE;
+    for (const struct word *key = other->keys.list; closed && key < other->keys.list + other->keys.n; key++) {
+        if (!compiler_spend(c, 1 + key->size_bytes / 256))
+            return false;
+        if (other->properties[key->property].required && !find_property(written, key))
+            return true;
+    }
+    return false;
+}
+
+static bool node_excludes(struct compiler *c, const struct node *written, const struct node *other, int depth)
+{
+    if (other->type_guessed && written->kind != NODE_OBJECT)
+        return false;
+    if (written->kind == NODE_WORDS)
+        return words_exclude(c, &written->words, other);
+    if (other->kind == NODE_WORDS)
+        return words_exclude(c, &other->words, written);
+    if (type_mark(written, NULL) != type_mark(other, NULL))
+        return true;
+    return written->kind == NODE_OBJECT && depth < MAX_PROOF_DEPTH &&
+           object_excludes(c, &written->object, &other->object, depth);
+}
+
+/* True only if nothing that we write for one value is valid under the other's schemas. Those allow more than
+ * their nodes do, so the proof uses only types, constants and required properties, which are exact. */
+static bool excludes(struct compiler *c, const struct value *written, const struct value *other, int depth)
+{
+    if (!compiler_spend(c, 1 + written->n_nodes * (size_t)(other->n_nodes + 1) / PARTS_PER_STEP))
+        return false;
+    for (uint32_t i = 0; i < written->n_nodes; i++)
+        for (uint32_t j = 0; j < other->n_nodes; j++)
+            if (!node_excludes(c, written->nodes[i], other->nodes[j], depth))
+                return false;
+    return true;
+}
+
+static bool prove_one_of(struct compiler *c, const struct one_of *one_of)
+{
+    const size_t n_branches = json_array_size(json_object_get(one_of->schema, "oneOf"));
+    for (size_t i = 0; i < n_branches; i++)
+        for (size_t j = 0; j < n_branches; j++)
+            if (i != j && !excludes(c, &one_of->branches[i], &one_of->branches[j], 0))
+                return compiler_spend(c, 0) && /* Running out of time is its own error. */
+                       compiler_refuse(
+                           c, one_of->schema, "oneOf",
+                           "cannot be enforced: a value may fit both branch %zu and branch %zu; use anyOf", i,
+                           j);
+    return true;
+}
+
+bool prove_schema(struct compiler *c)
+{
+    if (!find_nestings(c))
+        return false;
+    for (const struct one_of *one_of = c->one_ofs; one_of; one_of = one_of->next)
+        if (!prove_one_of(c, one_of))
+            return false;
+    return c->first_place->value.nesting < UNSATISFIABLE || refuse_unsatisfiable(c);
+}

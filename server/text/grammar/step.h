@@ -1,0 +1,45 @@
+/* step: a pushdown automaton over a grammar's nodes, which reads a byte at a time.
+ *
+ * A frame and its chain of parents are one reading of the text so far; where a schema has alternatives that
+ * begin alike, there are several. Every reading can be finished, so dropping some is always safe. */
+#pragma once
+#include "server/text/grammar/nodes.h"
+#include "server/text/grammar/string_lexer.h"
+
+/* Equal bytes mean equal states. A frame does not change once it is a parent. */
+struct frame {
+    const struct node *node;
+    const struct frame *parent; /* Where to go on after this node. */
+    uint32_t count;             /* Characters, items, properties passed, or bytes of a marker. */
+    uint16_t phase;
+    uint8_t nesting, n_blanks;
+    union {
+        uint64_t zeroed[3]; /* First, so that an initializer clears all of the union. */
+        struct {
+            uint32_t first, end, offset;
+        } range; /* Of words. */
+        struct {
+            struct string_lexer lexer;
+            uint64_t hash; /* Only of a key. */
+        } string;
+        struct number_lexer number;
+        struct format_lexer format;
+        const struct value *value; /* What follows an object's key. */
+    };
+};
+
+/* Where a step puts its results, by advancing the pointers. */
+struct step_output {
+    struct frame *next, *end; /* The readings. Those that do not fit are dropped. */
+    struct frame *parents;    /* Needs room for one frame for each reading that fits, and one more. */
+};
+
+struct frame frame_start(const struct node *node);
+
+/* Adds the readings that follow from this one and a byte. */
+void frame_step(const struct frame *frame, uint8_t byte, struct step_output *out);
+
+bool frame_is_complete(const struct frame *frame);
+
+/* Whether the frame is in a string that takes any characters. If so, *room is how many more may begin. */
+bool frame_is_in_string(const struct frame *frame, uint32_t *room);

@@ -1,0 +1,63 @@
+/* vocabulary: the tokens, arranged so that a mask has to look at few of them. Immutable. */
+#pragma once
+#include "server/text/grammar/grammar.h"
+
+enum {
+    MAX_TOKEN_BYTES = 128, /* A longer token is never allowed. */
+    MAX_SHORT_LENGTH = 16, /* In characters. */
+};
+
+struct trie_node {
+    uint32_t first_child;     /* Children lie side by side. */
+    uint32_t first_id, n_ids; /* Several tokens may have the same bytes. */
+    uint16_t n_children;
+    uint8_t byte;
+};
+
+struct trie {
+    struct trie_node *nodes; /* The root is the first. */
+    int32_t *ids;
+};
+
+struct long_token {
+    int32_t id;
+    uint32_t length;
+};
+
+struct grammar_vocabulary {
+    const struct tokenizer *tokenizer;
+    int32_t n_ids;
+    size_t n_mask_words;
+    int32_t *end_ids, *special_ids; /* The second list has none of the first. */
+    size_t n_end_ids, n_special_ids;
+
+    uint32_t *text_mask;     /* The text tokens: neither special, nor ends, nor empty. */
+    bool has_byte[256];      /* As a text token of its own. */
+    struct trie all, quoted; /* The text tokens, and those of them with a '"'. */
+
+    /* The tokens without a '"' that a string can take between two characters. Mask n has those that begin
+     * up to n characters, for n up to MAX_SHORT_LENGTH, and one more mask has them all. */
+    uint32_t *string_masks;
+    struct long_token *long_tokens; /* The ones that only the last mask has. */
+    size_t n_long_tokens;
+};
+
+bool vocabulary_is_end(const struct grammar_vocabulary *vocabulary, int32_t id);
+
+/* Overwrites a mask with the tokens without a '"' that fit a string with room for so many characters. */
+void vocabulary_mask_string(const struct grammar_vocabulary *vocabulary, uint32_t room, uint32_t *mask);
+
+static inline void mask_set(uint32_t *mask, int32_t id)
+{
+    mask[(uint32_t)id / 32] |= 1u << (uint32_t)id % 32;
+}
+
+static inline void mask_clear(uint32_t *mask, int32_t id)
+{
+    mask[(uint32_t)id / 32] &= ~(1u << (uint32_t)id % 32);
+}
+
+static inline bool mask_has(const uint32_t *mask, int32_t id)
+{
+    return mask[(uint32_t)id / 32] >> (uint32_t)id % 32 & 1;
+}
