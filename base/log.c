@@ -5,16 +5,23 @@
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 enum { MAX_TEXT_BYTES = 1024 };
 
-static enum log_format line_format;
+#define FORMAT_VARIABLE "SKIMD_LOG_FORMAT"
 
 void log_set_format(enum log_format format)
 {
-    line_format = format;
+    setenv(FORMAT_VARIABLE, format == LOG_FORMAT_JSON ? "json" : "text", 1);
+}
+
+static bool is_json(void)
+{
+    const char *format = getenv(FORMAT_VARIABLE);
+    return format && strcasecmp(format, "json") == 0;
 }
 
 /* The length of the UTF-8 character at c, or 0 if it is a control character or malformed. */
@@ -40,7 +47,7 @@ static void append_text(struct buffer *line, const char *text, bool quoted)
         if (size_bytes > 0) {
             buffer_append(line, "\\", quoted && (*c == '"' || *c == '\\'));
             buffer_append(line, c, size_bytes);
-        } else if (line_format == LOG_FORMAT_JSON) {
+        } else if (is_json()) {
             buffer_printf(line, "\\u%04x", *c < 0x80 ? *c : 0xfffd);
         } else {
             buffer_printf(line, "\\x%02x", *c);
@@ -53,7 +60,7 @@ static void append_text(struct buffer *line, const char *text, bool quoted)
 static void append_value(struct buffer *line, const struct log_field *field)
 {
     if (field->text)
-        append_text(line, field->text, line_format == LOG_FORMAT_JSON || strpbrk(field->text, " \""));
+        append_text(line, field->text, is_json() || strpbrk(field->text, " \""));
     else if (isfinite(field->number))
         buffer_printf(line, "%.15g", field->number);
     else
@@ -103,7 +110,7 @@ void log_record(enum log_level level, const struct log_field *fields, size_t n_f
     va_end(args);
 
     struct buffer line = {0};
-    (line_format == LOG_FORMAT_JSON ? format_json : format_text)(&line, level, message, fields, n_fields);
+    (is_json() ? format_json : format_text)(&line, level, message, fields, n_fields);
     if (line.failed) /* Running out of memory is worth hearing of, in any form. */
         fprintf(stderr, "skimd: %.*s\n", (int)strcspn(message, "\r\n"), message);
     else

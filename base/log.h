@@ -14,7 +14,8 @@ struct log_field {
     bool in_message; /* The message has the value already, so a text line leaves the field out. */
 };
 
-void log_set_format(enum log_format format); /* Before there is a second thread. */
+/* It is kept in $SKIMD_LOG_FORMAT, so that child processes follow. Before there is a second thread. */
+void log_set_format(enum log_format format);
 
 /* Text: the message, and name=value for each field, in quotes if the value is more than a word.
  * JSON: {"time", "level", "message"} and the fields. The message and each value are cut at 1 KiB. */
