@@ -82,20 +82,48 @@ static void write_counter(const struct page *page, const char *name, uint64_t va
     buffer_printf(page->out, "%s{%s} %" PRIu64 "\n", name, page->label, value);
 }
 
-static void write_histogram(const struct page *page, const char *name, const struct histogram *histogram,
-                            const double *bounds, const char *help)
+/* counts has one more entry than bounds, for the values above them all. */
+static void write_buckets(const struct page *page, const char *name, const uint64_t *counts,
+                          const double *bounds, int n_bounds, double sum, const char *help)
 {
     declare(page, name, "histogram", help);
     uint64_t count = 0;
-    for (int i = 0; i < N_BUCKETS; i++) {
-        count += histogram->counts[i];
+    for (int i = 0; i < n_bounds; i++) {
+        count += counts[i];
         buffer_printf(page->out, "%s_bucket{%s,le=\"%.9g\"} %" PRIu64 "\n", name, page->label, bounds[i],
                       count);
     }
-    count += histogram->counts[N_BUCKETS];
+    count += counts[n_bounds];
     buffer_printf(page->out, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, page->label, count);
-    buffer_printf(page->out, "%s_sum{%s} %.9f\n", name, page->label, histogram->sum);
+    buffer_printf(page->out, "%s_sum{%s} %.9f\n", name, page->label, sum);
     buffer_printf(page->out, "%s_count{%s} %" PRIu64 "\n", name, page->label, count);
+}
+
+static void write_histogram(const struct page *page, const char *name, const struct histogram *histogram,
+                            const double *bounds, const char *help)
+{
+    write_buckets(page, name, histogram->counts, bounds, N_BUCKETS, histogram->sum, help);
+}
+
+static void write_steps(const struct page *page, const struct engine_stats *stats)
+{
+    enum { N_BOUNDS = N_STEP_BUCKETS - 1 };
+    double rows[N_BOUNDS], seconds[N_BOUNDS];
+    for (int i = 0; i < N_BOUNDS; i++) {
+        rows[i] = 1 << i;
+        seconds[i] = rows[i] * STEP_TIME_UNIT_NS / 1e9;
+    }
+    write_buckets(page, "skimd:step_time_seconds", stats->step_time.counts, seconds, N_BOUNDS,
+                  (double)stats->step_time.sum / 1e9, "How long a step of the engine takes.");
+    write_buckets(page, "skimd:step_batch_tokens", stats->step_rows.counts, rows, N_BOUNDS,
+                  (double)stats->step_rows.sum,
+                  "A step's batch: prompt tokens, and one for each request in decode.");
+    write_counter(page, "skimd:attention_read_blocks_total", stats->n_read_blocks,
+                  "Blocks of the KV cache that attention has read, for one KV head of one layer.");
+    write_counter(page, "skimd:attention_dense_blocks_total", stats->n_dense_blocks,
+                  "The blocks that dense attention would have read.");
+    write_gauge(page, "skimd:engine_stalled_seconds", (double)stats->stalled_ns / 1e9,
+                "How long there has been work without a step ending.");
 }
 
 static double cache_usage(const struct engine_stats *stats)
@@ -121,8 +149,6 @@ static void write_engine(const struct page *page, const struct engine_stats *sta
                   "Tokens looked for in the prefix cache.");
     write_counter(page, "vllm:prefix_cache_hits_total", stats->n_hit_tokens,
                   "Tokens found in the prefix cache.");
-    write_gauge(page, "skimd:engine_stalled_seconds", (double)stats->stalled_ns / 1e9,
-                "How long there has been work without a step ending.");
 }
 
 static void write_requests(const struct page *page, const struct metrics *metrics)
@@ -199,6 +225,7 @@ void metrics_write(struct buffer *out, const struct metrics *metrics, const stru
     } else {
         const struct page page = {out, label.data};
         write_engine(&page, stats);
+        write_steps(&page, stats);
         write_requests(&page, metrics);
         write_distributions(&page, metrics);
         write_older_names(&page, metrics, stats);

@@ -53,11 +53,31 @@ TEST(older_names_have_the_same_values)
     expect_lines(&metrics, &stats, lines);
 }
 
+TEST(steps_are_in_seconds_and_tokens)
+{
+    static struct metrics metrics;
+    const struct engine_stats stats = {
+        .step_time = {.counts = {[1] = 2, [N_STEP_BUCKETS - 1] = 1}, .sum = 9002 * MS},
+        .step_rows = {.counts = {[0] = 2, [13] = 1}, .sum = 8194},
+    };
+    static const char *const lines[] = {
+        "skimd:step_time_seconds_bucket{model_name=\"m\",le=\"0.001\"} 2\n",
+        "skimd:step_time_seconds_bucket{model_name=\"m\",le=\"8.192\"} 2\n",
+        "skimd:step_time_seconds_count{model_name=\"m\"} 3\n",
+        "skimd:step_time_seconds_sum{model_name=\"m\"} 9.002000000\n",
+        "skimd:step_batch_tokens_bucket{model_name=\"m\",le=\"4096\"} 2\n",
+        "skimd:step_batch_tokens_bucket{model_name=\"m\",le=\"8192\"} 3\n",
+        NULL,
+    };
+    expect_lines(&metrics, &stats, lines);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_ended_request_gives_its_phases_and_lengths),
         cmocka_unit_test(older_names_have_the_same_values),
+        cmocka_unit_test(steps_are_in_seconds_and_tokens),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
