@@ -5,6 +5,7 @@ checkpoint_dep = declare_dependency(
 )
 foreach name, dep : {
   'safetensors': checkpoint_dep, 'tokenizer': text_dep, 'template': template_dep, 'request': proto_dep,
+  'schema': grammar_walk_dep,
 }
   executable('fuzz_' + name, name + '.c', 'fuzz.c',
     dependencies: [dep, utf8proc],

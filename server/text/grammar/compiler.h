@@ -7,7 +7,7 @@
 #pragma once
 #include "server/text/grammar/nodes.h"
 
-enum { MAX_CONJUNCTS = 32 };
+enum { MAX_CONJUNCTS = 32, MAX_CONSTANTS = 10000 };
 
 struct conjunction {
     const json_t *schemas[MAX_CONJUNCTS];

@@ -63,7 +63,7 @@ static bool read_decimals(struct format_lexer *lexer, const struct format *forma
 
 bool format_lexer_step(struct format_lexer *lexer, const struct format *format, uint8_t byte)
 {
-    const char expected = format->layout[lexer->at];
+    const uint8_t expected = (uint8_t)format->layout[lexer->at];
     bool fits;
     switch (expected) {
     case 'y':

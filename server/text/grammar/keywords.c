@@ -65,9 +65,9 @@ static bool is_object(const json_t *json)
     return json_is_object(json);
 }
 
-static bool is_list(const json_t *json)
+static bool is_constants(const json_t *json)
 {
-    return json_is_array(json);
+    return json_is_array(json) && json_array_size(json) <= MAX_CONSTANTS;
 }
 
 static bool is_count(const json_t *json)
@@ -151,7 +151,7 @@ static const struct keyword {
     {"maximum", SHAPES, is_number, "a number"},
     {"exclusiveMinimum", SHAPES, is_number, "a number"},
     {"exclusiveMaximum", SHAPES, is_number, "a number"},
-    {"enum", SHAPES, is_list, "a list"},
+    {"enum", SHAPES, is_constants, "a list of at most 10000 values"},
     {"const", SHAPES, is_anything, NULL},
     {"$ref", COMBINES, is_string, "a string"},
     {"allOf", COMBINES, is_branches, "a list of one or more schemas"},
@@ -203,7 +203,7 @@ bool check_keywords(struct compiler *c, const json_t *schema, bool *shapes)
     json_object_foreach((json_t *)schema, name, json)
     {
         const struct keyword *keyword = find_keyword(name);
-        if (!compiler_spend(c, 1 + (keyword && keyword->accepts != is_list ? json_array_size(json) : 0)))
+        if (!compiler_spend(c, 1 + (keyword && keyword->accepts != is_constants ? json_array_size(json) : 0)))
             return false;
         if (!keyword)
             continue;

@@ -10,6 +10,8 @@
 
 enum {
     MAX_READINGS = 128,
+    NO_READING = MAX_READINGS,
+    MAX_WORDS = 10240,                             /* In all readings together. */
     MAX_FRAMES = MAX_READINGS * (MAX_NESTING + 2), /* The containers, a value in them, and the text around. */
     MAX_SCRATCH_FRAMES = MAX_READINGS * MAX_TOKEN_BYTES + 1,
 };
@@ -23,7 +25,7 @@ struct branch {
 
 struct state {
     const struct frame *readings[MAX_READINGS];
-    uint32_t n_readings, n_branches;
+    uint32_t n_readings, n_branches, n_words;
     struct branch *first_root;
     struct branch branches[MAX_FRAMES];
 };
@@ -61,15 +63,20 @@ static struct branch *add_stack(struct state *state, const struct frame *frame)
 
 static void add_reading(struct state *state, const struct frame *frame)
 {
+    const uint32_t n_words = state->n_words + frame_count_words(frame);
+    if (n_words > MAX_WORDS && state->n_readings > 0)
+        return;
     struct branch *branch = add_stack(state, frame);
-    if (!branch->is_reading)
-        state->readings[state->n_readings++] = &branch->frame;
+    if (branch->is_reading)
+        return;
     branch->is_reading = true;
+    state->readings[state->n_readings++] = &branch->frame;
+    state->n_words = n_words;
 }
 
 static struct state *clear_state(struct state *state)
 {
-    state->n_readings = state->n_branches = 0;
+    state->n_readings = state->n_branches = state->n_words = 0;
     state->first_root = NULL;
     return state;
 }
@@ -176,14 +183,13 @@ static void allow_from_trie(struct grammar_matcher *m, const struct frame *readi
     walk_children(&(struct walk){trie, share_of_readings(m), m->mask}, trie->nodes, &start);
 }
 
-/* Starts the mask with the reading that allows the most, and returns that reading if it is done with.
+/* Starts the mask with the reading that allows the most, and returns its index if it is done with.
  * All readings have read the same text, so of those in a string, the one with the most room allows every
  * token without a '"' that the others do. */
-static const struct frame *start_mask(struct grammar_matcher *m)
+static uint32_t start_mask(struct grammar_matcher *m)
 {
     const struct grammar_vocabulary *vocabulary = m->grammar->vocabulary;
-    const struct frame *roomiest = NULL;
-    uint32_t most_room = 0, room;
+    uint32_t roomiest = NO_READING, most_room = 0, room;
     for (uint32_t i = 0; i < m->state->n_readings; i++) {
         const struct frame *reading = m->state->readings[i];
         if (reading->node->kind == NODE_REASONING) {
@@ -191,20 +197,20 @@ static const struct frame *start_mask(struct grammar_matcher *m)
             for (size_t j = 0; j < m->grammar->crossing.n; j++)
                 if (!takes_token(m, reading, m->grammar->crossing.ids[j]))
                     mask_clear(m->mask, m->grammar->crossing.ids[j]);
-            return reading;
+            return i;
         }
-        if (frame_is_in_string(reading, &room) && (!roomiest || room > most_room)) {
-            roomiest = reading;
+        if (frame_is_in_string(reading, &room) && (roomiest == NO_READING || room > most_room)) {
+            roomiest = i;
             most_room = room;
         }
     }
-    if (roomiest && roomiest->string.lexer.phase == STRING_BETWEEN) {
+    if (roomiest != NO_READING && m->state->readings[roomiest]->string.lexer.phase == STRING_BETWEEN) {
         vocabulary_mask_string(vocabulary, most_room, m->mask);
-        return NULL;
+        return NO_READING;
     }
     memset(m->mask, 0, vocabulary->n_mask_words * sizeof *m->mask);
-    if (roomiest)
-        allow_from_trie(m, roomiest, &vocabulary->all);
+    if (roomiest != NO_READING)
+        allow_from_trie(m, m->state->readings[roomiest], &vocabulary->all);
     return roomiest;
 }
 
@@ -212,13 +218,13 @@ static void compute_mask(struct grammar_matcher *m)
 {
     const struct grammar *grammar = m->grammar;
     const struct grammar_vocabulary *vocabulary = grammar->vocabulary;
-    const struct frame *done = start_mask(m);
+    const uint32_t done = start_mask(m);
     for (uint32_t i = 0; i < m->state->n_readings; i++) {
         const struct frame *reading = m->state->readings[i];
         uint32_t room;
-        if (reading != done)
-            allow_from_trie(m, reading,
-                            frame_is_in_string(reading, &room) ? &vocabulary->quoted : &vocabulary->all);
+        const bool in_string = frame_is_in_string(reading, &room);
+        if (i != done)
+            allow_from_trie(m, reading, in_string ? &vocabulary->quoted : &vocabulary->all);
         for (size_t j = 0; j < grammar->markers.n && is_outside_json(reading); j++)
             if (takes_token(m, reading, grammar->markers.ids[j]))
                 mask_set(m->mask, grammar->markers.ids[j]);

@@ -36,6 +36,7 @@ struct words { /* Sorted by their bytes, so the words that have begun alike are 
 struct property {
     const struct value *value;
     bool required;
+    uint8_t least_nesting; /* Of this value and those of the later properties. */
 };
 
 /* Properties are written in their order. Other keys may come once none of the required ones is left. */

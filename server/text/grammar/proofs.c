@@ -30,6 +30,15 @@ static const struct value *deepest_part(const struct node *node)
     return deepest;
 }
 
+static void note_least_nestings(struct object *object)
+{
+    uint32_t least = UNSATISFIABLE;
+    for (uint32_t i = object->keys.n; i-- > 0;) {
+        least = MIN(least, object->properties[i].value->nesting);
+        object->properties[i].least_nesting = least;
+    }
+}
+
 /* Nestings start as UNSATISFIABLE and only fall. Going backwards mostly meets a part before its holder. */
 static bool find_nestings(struct compiler *c)
 {
@@ -41,6 +50,8 @@ static bool find_nestings(struct compiler *c)
                 struct node *node = value->nodes[i];
                 if (!compiler_spend(c, 1 + count_parts(node) / PARTS_PER_STEP))
                     return false;
+                if (node->kind == NODE_OBJECT)
+                    note_least_nestings(&node->object);
                 const struct value *part = deepest_part(node);
                 node->nesting = MIN(node->nesting, 1 + (part ? part->nesting : 0));
                 changed |= node->nesting < value->nesting;

@@ -229,7 +229,7 @@ static bool merge_constants(struct compiler *c, struct value *value)
     uint32_t n_constants = 0, n_kept = 0;
     for (uint32_t i = 0; i < value->n_nodes; i++)
         n_constants += is_constant(value->nodes[i]);
-    if (n_constants < 2)
+    if (n_constants < 2 || n_constants > MAX_CONSTANTS)
         return true;
     struct node *merged = compiler_new_node(c, NODE_WORDS);
     if (!merged || !(merged->words.list = compiler_alloc(c, n_constants, sizeof(struct word))))
@@ -257,7 +257,8 @@ static bool fill_place(struct compiler *c, struct place *place)
     buffer_free(&found);
     if (filled && place->value.n_nodes > MAX_ALTERNATIVES)
         return compiler_refuse(c, selection.choices[0].schema, selection.choices[0].keyword,
-                               "has more than %d alternatives that are not constants", MAX_ALTERNATIVES);
+                               "has more than %d alternatives, or %d constants", MAX_ALTERNATIVES,
+                               MAX_CONSTANTS);
     return filled;
 }
 

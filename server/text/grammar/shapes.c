@@ -218,7 +218,7 @@ static bool fill_properties(struct compiler *c, const struct conjunction *all, j
     json_object_foreach(names, name, required)
     {
         const uint32_t i = o->keys.n++;
-        o->properties[i] = (struct property){member_value(c, all, name), json_is_true(required)};
+        o->properties[i] = (struct property){member_value(c, all, name), .required = json_is_true(required)};
         if (!o->properties[i].value || !spell_name(c, name, strlen(name)) ||
             !compiler_take_word(c, &o->keys.list[i]))
             return false;

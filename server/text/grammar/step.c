@@ -1,5 +1,6 @@
 #include "server/text/grammar/step.h"
 
+#include <assert.h>
 #include <string.h>
 
 enum { MAX_BLANKS = 32 }; /* In a row. */
@@ -205,11 +206,18 @@ static bool takes_other_key(const struct frame *frame)
     return has_all_required(frame) && fits(frame->node->object.others, frame);
 }
 
-/* Whether the key of a property that may come next is in this range. */
-static bool takes_property(const struct frame *frame, uint32_t first, uint32_t end)
+/* A required property always fits, or the object would not have been opened. */
+static bool takes_property(const struct frame *frame)
 {
     const struct object *object = &frame->node->object;
-    for (uint32_t i = first; i < end; i++) {
+    return frame->count < object->keys.n &&
+           frame->nesting + object->properties[frame->count].least_nesting <= MAX_NESTING;
+}
+
+static bool range_has_next_property(const struct frame *frame)
+{
+    const struct object *object = &frame->node->object;
+    for (uint32_t i = frame->range.first; i < frame->range.end; i++) {
         const uint32_t index = object->keys.list[i].property;
         if (index >= frame->count && index <= object->next_required[frame->count] &&
             fits(object->properties[index].value, frame))
@@ -222,7 +230,7 @@ static void start_key(const struct frame *frame, struct step_output *out)
 {
     struct frame next = in_phase(frame, IN_PROPERTY_KEY);
     next.range.end = frame->node->object.keys.n;
-    if (takes_property(frame, 0, next.range.end))
+    if (takes_property(frame))
         emit(out, &next);
     next = in_phase(frame, IN_OTHER_KEY);
     if (takes_other_key(frame))
@@ -233,8 +241,7 @@ static void step_property_key(const struct frame *frame, uint8_t byte, struct st
 {
     const struct object *object = &frame->node->object;
     struct frame next;
-    if (!narrow_words(&object->keys, frame, byte, &next) ||
-        !takes_property(frame, next.range.first, next.range.end))
+    if (!narrow_words(&object->keys, frame, byte, &next) || !range_has_next_property(&next))
         return;
     const struct word *key = &object->keys.list[next.range.first];
     if (key->size_bytes == next.range.offset) {
@@ -291,8 +298,7 @@ static void step_punctuation(const struct frame *frame, uint8_t byte, struct ste
         start_key(frame, out);
     } else if (byte == '}' && (phase == OPENED || phase == AFTER_VALUE) && has_all_required(frame)) {
         emit(out, frame->parent);
-    } else if (byte == ',' && phase == AFTER_VALUE &&
-               (takes_other_key(frame) || takes_property(frame, 0, frame->node->object.keys.n))) {
+    } else if (byte == ',' && phase == AFTER_VALUE && (takes_other_key(frame) || takes_property(frame))) {
         const struct frame next = in_phase(frame, AFTER_COMMA);
         emit(out, &next);
     }
@@ -335,6 +341,7 @@ void frame_step(const struct frame *frame, uint8_t byte, struct step_output *out
 
 bool frame_is_complete(const struct frame *frame)
 {
+    assert(frame); /* A number or a constant always has a parent. */
     if (frame->node->kind == NODE_NUMBER)
         return number_lexer_is_complete(&frame->number, &frame->node->number) &&
                frame_is_complete(frame->parent);
@@ -347,6 +354,13 @@ bool frame_is_complete(const struct frame *frame)
             return true;
     }
     return false;
+}
+
+uint32_t frame_count_words(const struct frame *frame)
+{
+    const enum node_kind kind = frame->node->kind;
+    const bool in_words = kind == NODE_WORDS || (kind == NODE_OBJECT && frame->phase == IN_PROPERTY_KEY);
+    return in_words ? frame->range.end - frame->range.first : 0;
 }
 
 bool frame_is_in_string(const struct frame *frame, uint32_t *room)

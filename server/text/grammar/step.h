@@ -41,5 +41,8 @@ void frame_step(const struct frame *frame, uint8_t byte, struct step_output *out
 
 bool frame_is_complete(const struct frame *frame);
 
+/* The constants or keys that the text may still become. The cost of a mask grows with them. */
+uint32_t frame_count_words(const struct frame *frame);
+
 /* Whether the frame is in a string that takes any characters. If so, *room is how many more may begin. */
 bool frame_is_in_string(const struct frame *frame, uint32_t *room);

@@ -4,3 +4,8 @@ grammar_walk_dep = declare_dependency(
 )
 
 test('grammar', executable('test_grammar', 'test_grammar.c', dependencies: grammar_walk_dep), suite: 'unit')
+
+# Driven by test_schemas.py.
+executable('answer_lines', 'answer_lines.c', dependencies: grammar_walk_dep)
+
+executable('bench_grammar', 'bench.c', dependencies: grammar_dep)

@@ -272,6 +272,24 @@ TEST(endless_ambiguity_is_bounded)
     grammar_free(grammar);
 }
 
+TEST(large_enums_are_not_followed_many_times_over)
+{
+    json_t *words = json_array(), *branches = json_array();
+    for (int i = 0; i < 5000; i++)
+        json_array_append_new(words, json_sprintf("%d", i));
+    for (int i = 1; i <= 3; i++)
+        json_array_append_new(branches, json_pack("{si}", "maxItems", i));
+    json_t *schema = json_pack("{ss s{so} so}", "type", "array", "items", "enum", words, "anyOf", branches);
+    struct grammar *grammar;
+    struct error err;
+    assert_int_equal(
+        grammar_compile(&grammar, model.vocabulary, &(struct grammar_spec){.schema = schema}, &err), 0);
+    assert_true(takes(grammar, "[\"1\", \"4999\"]"));
+    assert_false(allows(grammar, "[\"1\", \"4999\"", ",")); /* The third reading was dropped. */
+    grammar_free(grammar);
+    json_decref(schema);
+}
+
 TEST(errors_name_the_function)
 {
     json_t *parameters = fixture_patch(json_object(), "{'type': 'string'}");
@@ -314,6 +332,7 @@ int main(void)
         cmocka_unit_test(sentencepiece_works_alike),
         cmocka_unit_test(readings_merge_when_a_value_ends),
         cmocka_unit_test(endless_ambiguity_is_bounded),
+        cmocka_unit_test(large_enums_are_not_followed_many_times_over),
         cmocka_unit_test(errors_name_the_function),
         cmocka_unit_test(a_vocabulary_must_spell_json_and_end),
     };
