@@ -34,7 +34,7 @@ struct bpe {
     struct word_slot *word_slots;
     struct merge_slot *merge_slots;
     size_t word_mask, merge_mask;
-    size_t longest_word_bytes;
+    size_t most_symbols_per_id;
     /* Bit [a][b]: some merge joins a spelling that ends in byte a to one that begins with byte b. */
     uint8_t joinable[256][256 / 8];
 };
@@ -98,6 +98,22 @@ static void append_spelling(const struct bpe *bpe, const char *spelling, size_t 
         buffer_append(out, spelling, size_bytes);
 }
 
+/* Tokens that share an id can make a merge yield its own input, and then one id stands for a run of any length. */
+static int check_for_shared_ids(struct bpe *bpe, json_t *vocab, int32_t n_ids, struct error *err)
+{
+    bool *seen = calloc((size_t)n_ids + 1, sizeof *seen);
+    if (!seen)
+        return error_set(err, ENOMEM, "%m");
+    for (void *item = json_object_iter(vocab); item; item = json_object_iter_next(vocab, item)) {
+        const json_int_t id = json_integer_value(json_object_iter_value(item));
+        if (seen[id])
+            bpe->most_symbols_per_id = SIZE_MAX;
+        seen[id] = true;
+    }
+    free(seen);
+    return 0;
+}
+
 static int load_words(struct bpe *bpe, json_t *vocab, const struct token_table *tokens, struct error *err)
 {
     bpe->word_mask = table_mask(json_object_size(vocab));
@@ -113,7 +129,7 @@ static int load_words(struct bpe *bpe, json_t *vocab, const struct token_table *
         const size_t size_bytes = bpe->words.size_bytes - offset;
         if (!size_bytes)
             continue;
-        bpe->longest_word_bytes = MAX(bpe->longest_word_bytes, size_bytes);
+        bpe->most_symbols_per_id = MAX(bpe->most_symbols_per_id, size_bytes);
         const char *word = bpe->words.data + offset;
         const bool is_symbol = size_bytes == (bpe->byte_level ? 1 : character_size(*word));
         if (is_symbol || !token_table_get(tokens, id).special)
@@ -124,7 +140,7 @@ static int load_words(struct bpe *bpe, json_t *vocab, const struct token_table *
         snprintf(piece, sizeof piece, "<0x%02X>", byte);
         bpe->byte_ids[byte] = bpe->byte_level ? find_word(bpe, &(char){byte}, 1) : vocab_id(vocab, piece);
     }
-    return 0;
+    return check_for_shared_ids(bpe, vocab, token_table_n_ids(tokens), err);
 }
 
 struct spelling {
@@ -368,7 +384,7 @@ static bool is_joinable(const struct bpe *bpe, uint8_t last, uint8_t first)
 /* The fewest ids that there can be once the gathered symbols are merged. */
 static size_t fewest_ids(const struct bpe *bpe, const struct bpe_scratch *s, const struct buffer *ids)
 {
-    return ids->size_bytes / sizeof(int32_t) + s->n_symbols / MAX(bpe->longest_word_bytes, 1);
+    return ids->size_bytes / sizeof(int32_t) + s->n_symbols / MAX(bpe->most_symbols_per_id, 1);
 }
 
 int bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, const char *word, size_t size_bytes,

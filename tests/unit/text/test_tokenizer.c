@@ -237,6 +237,17 @@ TEST(encoding_stops_at_the_limit_on_ids)
     tokenizer_free(t);
 }
 
+TEST(the_limit_on_ids_allows_for_tokens_that_share_an_id)
+{
+    json_t *file = fixture_patch(fixture_byte_level(MERGES("q q")), "{'model': {'vocab': {'qq': 113}}}");
+    struct tokenizer *t = fixture_load(file, NULL);
+    enum { N = 1 << 17 };
+    char *word = test_calloc(N + 1, 1);
+    assert_int_equal(encode_within(t, memset(word, 'q', N), 1), 0); /* 113 is also the id of q. */
+    test_free(word);
+    tokenizer_free(t);
+}
+
 TEST(a_pattern_that_backtracks_without_end_is_stopped)
 {
     struct tokenizer *t =
@@ -356,6 +367,7 @@ int main(void)
         cmocka_unit_test(a_chat_gets_exactly_one_bos),
         cmocka_unit_test(refusals_name_the_file_and_the_cause),
         cmocka_unit_test(encoding_stops_at_the_limit_on_ids),
+        cmocka_unit_test(the_limit_on_ids_allows_for_tokens_that_share_an_id),
         cmocka_unit_test(a_pattern_that_backtracks_without_end_is_stopped),
         cmocka_unit_test(long_runs_encode_side_by_side_on_small_stacks),
         cmocka_unit_test(qwen3_gives_the_recorded_ids),
