@@ -56,6 +56,7 @@ struct attention_pass {
     /* BDH only: [n_rows][value_dim]. Its out and qkv are fp32 of any stride, and qkv holds latents. */
     float *values;
     struct batch batch;
+    int32_t *chosen; /* Out, only where blocks are selected: see struct top_blocks_params. */
     struct batch_limits limits;
     void *workspace; /* workspace_bytes() at those limits. It keeps nothing, so all layers share it. */
 };

@@ -7,7 +7,6 @@
 
 struct workspace {
     void *q, *unrotated_q, *scores;
-    int32_t *chosen;
     void *scratch; /* Of score_blocks(), and then of attend(). */
 };
 
@@ -37,7 +36,6 @@ static struct workspace lay_out(struct arena *arena, const struct device *device
     if (config->select_before_rope)
         work.unrotated_q = arena_take(arena, paged_q_size_bytes(config, limits));
     work.scores = arena_take(arena, n_lists * score_stride(limits->max_len) * sizeof(uint16_t));
-    work.chosen = arena_take(arena, n_lists * config->sparsity.n_chosen * sizeof(int32_t));
     work.scratch = arena_take(arena, scratch_size_bytes(device, config, limits));
     return work;
 }
@@ -71,7 +69,7 @@ static struct kv_cache pooled_cache(const struct attention_layer *layer, int n_s
 }
 
 static void choose_blocks(struct device *device, const struct prepare_params *prepared,
-                          struct sparsity sparsity, const struct workspace *work)
+                          struct sparsity sparsity, const struct workspace *work, int32_t *chosen)
 {
     const struct score_blocks_params score = {
         .scores = work->scores,
@@ -86,7 +84,7 @@ static void choose_blocks(struct device *device, const struct prepare_params *pr
     device->ops->score_blocks(device, &score);
 
     const struct top_blocks_params top = {
-        .chosen = work->chosen,
+        .chosen = chosen,
         .scores = score.scores,
         .score_stride = score.score_stride,
         .batch = score.batch,
@@ -116,8 +114,8 @@ static void run(struct device *device, const struct attention_layer *layer, cons
 
     struct attend_params attend = paged_attend(&attended, pass->out, work.scratch);
     if (pass->batch.max_len > config->sparsity.first_sparse) {
-        choose_blocks(device, &scored, config->sparsity, &work);
-        attend.chosen = work.chosen;
+        choose_blocks(device, &scored, config->sparsity, &work, pass->chosen);
+        attend.chosen = pass->chosen;
         attend.sparsity = config->sparsity;
         attend.order = config->order;
     }

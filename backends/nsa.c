@@ -8,7 +8,6 @@
 struct workspace {
     void *q, *branches;
     float *log_sums;
-    int32_t *chosen;
     void *scratch;
 };
 
@@ -22,8 +21,6 @@ static struct workspace lay_out(struct arena *arena, const struct device *device
     work.q = arena_take(arena, paged_q_size_bytes(config, limits));
     work.branches = arena_take(arena, NSA_BRANCHES * paged_q_size_bytes(config, limits));
     work.log_sums = arena_take(arena, NSA_BRANCHES * n_rows * config->n_heads * sizeof(float));
-    work.chosen =
-        arena_take(arena, n_rows * config->n_kv_heads * nsa_n_chosen(&config->nsa) * sizeof(int32_t));
     work.scratch = arena_take(arena, device->ops->nsa_workspace_bytes(&attention, &config->nsa));
     return work;
 }
@@ -70,7 +67,7 @@ static void run(struct device *device, const struct attention_layer *layer, cons
         .out = pass->out,
         .branches = work.branches,
         .log_sums = work.log_sums,
-        .chosen = work.chosen,
+        .chosen = pass->chosen,
         .q = work.q,
         .gates = (const uint16_t *)pass->qkv.data + pass->gate_column,
         .gate_stride = pass->qkv.stride,

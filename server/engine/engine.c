@@ -1,9 +1,11 @@
-/* The step loop and the lock. Callers and the engine's thread meet in the scheduler, which one mutex guards.
- * The thread drops it whenever it touches the device. */
+/* The step loop and the lock. Callers, the engine's thread and the mask workers meet in the scheduler, which
+ * one mutex guards. Nobody holds it while touching the device or filling a mask. */
 #include "server/engine/engine.h"
 
 #include <errno.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -11,17 +13,23 @@
 #include "server/engine/runner.h"
 #include "server/engine/scheduler.h"
 #include "server/engine/sizing.h"
-#include "server/model/model.h"
+#include "server/engine/step_meter.h"
+
+enum { NS_PER_S = 1000000000, N_MASK_WORKERS = 8, MAX_MASK_WAIT_NS = 10000000 };
 
 struct engine {
     struct engine_options options;
-    int32_t vocab_size;
+    const struct model_info *info;
+    bool has_state; /* The model's pages are of no use without a snapshot. */
     struct runner *runner;
-    pthread_t thread;
+    pthread_t threads[1 + N_MASK_WORKERS];
+    int n_threads;
+    atomic_ullong n_salts;
 
     pthread_mutex_t lock; /* Guards all below. */
-    pthread_cond_t has_work;
+    pthread_cond_t has_work, has_masks;
     struct scheduler *scheduler;
+    struct step_meter meter;
     int64_t progress_ns; /* When a step last ended, or work came to an idle engine. */
     bool is_stopping;
     struct error failure; /* Its code is 0 until the device fails. */
@@ -31,7 +39,7 @@ static int64_t now_ns(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+    return (int64_t)now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
 static bool is_idle(const struct engine_stats *stats)
@@ -41,15 +49,54 @@ static bool is_idle(const struct engine_stats *stats)
 
 /* The engine's thread. Its functions are entered and left with the lock held. */
 
+static void rouse_mask_worker(struct engine *engine)
+{
+    if (scheduler_has_queued_masks(engine->scheduler))
+        pthread_cond_signal(&engine->has_masks);
+}
+
 static bool launch_step(struct engine *engine)
 {
     struct step *step = runner_next_step(engine->runner);
     if (!step || !scheduler_plan(engine->scheduler, step, now_ns()))
         return false;
+    rouse_mask_worker(engine);
     pthread_mutex_unlock(&engine->lock);
     runner_launch(engine->runner);
     pthread_mutex_lock(&engine->lock);
     return true;
+}
+
+static bool launch_draws(struct engine *engine)
+{
+    struct draws *draws = runner_next_draws(engine->runner);
+    if (!draws || !scheduler_plan_draws(engine->scheduler, draws))
+        return false;
+    pthread_mutex_unlock(&engine->lock);
+    runner_launch_draws(engine->runner);
+    pthread_mutex_lock(&engine->lock);
+    return true;
+}
+
+/* Takes the status of a wait for the device, and returns whether it is the first failure. */
+static bool note_failure(struct engine *engine, int status, const struct error *err)
+{
+    if (status == 0 || engine->failure.code)
+        return false;
+    error_format(&engine->failure, EIO, "the device failed: %s", err->message);
+    scheduler_fail(engine->scheduler, engine->failure.message, now_ns());
+    return true;
+}
+
+static void announce(struct engine *engine, bool has_just_failed)
+{
+    if (!has_just_failed && !scheduler_has_news(engine->scheduler))
+        return;
+    pthread_mutex_unlock(&engine->lock);
+    if (has_just_failed)
+        log_error("%s", engine->failure.message);
+    engine->options.wake(engine->options.wake_context);
+    pthread_mutex_lock(&engine->lock);
 }
 
 static void complete_step(struct engine *engine)
@@ -58,23 +105,51 @@ static void complete_step(struct engine *engine)
     struct error err;
     pthread_mutex_unlock(&engine->lock);
     int rc = runner_wait(engine->runner, &step, &err);
+    for (const struct chunk *chunk = step->chunks; rc == 0 && chunk < step->chunks + step->n_chunks; chunk++)
+        if (chunk_is_mapped(chunk))
+            block_map_add(chunk->request->map, chunk_end(chunk) - 1, chunk->lists);
     pthread_mutex_lock(&engine->lock);
 
+    int64_t started_ns = MAX(step->planned_ns, engine->progress_ns);
     engine->progress_ns = now_ns();
-    bool has_just_failed = rc < 0 && !engine->failure.code;
-    if (has_just_failed) {
-        error_format(&engine->failure, EIO, "the device failed: %s", err.message);
-        scheduler_fail(engine->scheduler, engine->failure.message, engine->progress_ns);
-    }
+    step_meter_add(&engine->meter, step, &engine->info->selection, engine->progress_ns - started_ns);
+    bool has_just_failed = note_failure(engine, rc, &err);
     scheduler_complete(engine->scheduler, step, engine->progress_ns);
-    if (!has_just_failed && !scheduler_has_news(engine->scheduler))
-        return;
+    announce(engine, has_just_failed);
+}
 
+/* The device has just begun a step, and needs the next only when that ends. Until half of it has passed,
+ * waiting costs nobody anything, and each mask that arrives lets its request into the next step.
+ * Returns whether it waited. */
+static bool await_masks(struct engine *engine)
+{
+    const struct step *step = runner_oldest_step(engine->runner);
+    if (!step || !runner_next_draws(engine->runner) || !scheduler_awaits_masks(engine->scheduler))
+        return false;
+    int64_t deadline_ns = MAX(step->planned_ns, engine->progress_ns) +
+                          MIN(step_meter_foresee_ns(&engine->meter, step) / 2, MAX_MASK_WAIT_NS);
+    if (now_ns() >= deadline_ns)
+        return false;
+    const struct timespec deadline = {deadline_ns / NS_PER_S, deadline_ns % NS_PER_S};
+    while (scheduler_awaits_masks(engine->scheduler) &&
+           pthread_cond_clockwait(&engine->has_work, &engine->lock, CLOCK_MONOTONIC, &deadline) == 0)
+        continue;
+    return true;
+}
+
+static void complete_draws(struct engine *engine)
+{
+    const struct draws *draws;
+    struct error err;
     pthread_mutex_unlock(&engine->lock);
-    if (has_just_failed)
-        log_error("%s", engine->failure.message);
-    engine->options.wake(engine->options.wake_context);
+    int rc = runner_wait_draws(engine->runner, &draws, &err);
     pthread_mutex_lock(&engine->lock);
+
+    bool has_just_failed = note_failure(engine, rc, &err);
+    scheduler_complete_draws(engine->scheduler, draws, now_ns());
+    rouse_mask_worker(engine);
+    announce(engine, has_just_failed);
+    await_masks(engine);
 }
 
 /* It waits for a step only once the next is queued behind it, so the device never waits for the host. */
@@ -83,14 +158,40 @@ static void *run(void *argument)
     struct engine *engine = argument;
     pthread_mutex_lock(&engine->lock);
     for (;;) {
-        if (launch_step(engine))
+        if (runner_draws_are_due(engine->runner))
+            complete_draws(engine);
+        else if (launch_draws(engine) || launch_step(engine) || await_masks(engine))
             continue;
-        if (runner_is_busy(engine->runner))
+        else if (runner_oldest_step(engine->runner))
             complete_step(engine);
         else if (engine->is_stopping)
             break;
         else
             pthread_cond_wait(&engine->has_work, &engine->lock);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+/* A mask worker's thread. */
+static void *fill_masks(void *argument)
+{
+    struct engine *engine = argument;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->is_stopping) {
+        struct request *request = scheduler_take_mask(engine->scheduler);
+        if (!request) {
+            pthread_cond_wait(&engine->has_masks, &engine->lock);
+            continue;
+        }
+        rouse_mask_worker(engine);
+        pthread_mutex_unlock(&engine->lock);
+        int rc = request_fill_mask(request, engine->info->vocab_size);
+        pthread_mutex_lock(&engine->lock);
+        scheduler_complete_mask(engine->scheduler, request, rc, now_ns());
+        pthread_cond_signal(&engine->has_work);
+        if (rc < 0)
+            announce(engine, false);
     }
     pthread_mutex_unlock(&engine->lock);
     return NULL;
@@ -116,7 +217,7 @@ static int warm_up(struct engine *engine, struct error *err)
     if (!scheduler)
         return error_set(err, ENOMEM, "out of host memory for the engine");
     struct request *request;
-    int rc = request_new(&request, &params, &limits, engine->vocab_size, err);
+    int rc = request_new(&request, &params, NULL, &limits, engine->info, err);
     if (rc < 0)
         goto free_scheduler;
 
@@ -136,13 +237,17 @@ free_scheduler:
     return rc;
 }
 
-static void free_engine(struct engine *engine)
+static int start_threads(struct engine *engine, struct error *err)
 {
-    scheduler_free(engine->scheduler);
-    runner_free(engine->runner);
-    pthread_cond_destroy(&engine->has_work);
-    pthread_mutex_destroy(&engine->lock);
-    free(engine);
+    for (; engine->n_threads < (int)ARRAY_LEN(engine->threads); engine->n_threads++) {
+        bool is_first = engine->n_threads == 0;
+        pthread_t *thread = &engine->threads[engine->n_threads];
+        int rc = pthread_create(thread, NULL, is_first ? run : fill_masks, engine);
+        if (rc)
+            return error_set(err, rc, "cannot start the engine's threads: %m");
+        pthread_setname_np(*thread, is_first ? "engine" : "masks");
+    }
+    return 0;
 }
 
 static int set_up(struct engine *engine, struct device *device, struct model *model, struct error *err)
@@ -154,11 +259,7 @@ static int set_up(struct engine *engine, struct device *device, struct model *mo
     engine->scheduler = scheduler_new(limits);
     if (!engine->scheduler)
         return error_set(err, ENOMEM, "out of host memory for the engine");
-    int rc = pthread_create(&engine->thread, NULL, run, engine);
-    if (rc)
-        return error_set(err, rc, "cannot start the engine's thread: %m");
-    pthread_setname_np(engine->thread, "engine");
-    return 0;
+    return start_threads(engine, err);
 }
 
 int engine_start(struct engine **out, struct device *device, struct model *model,
@@ -169,12 +270,14 @@ int engine_start(struct engine **out, struct device *device, struct model *model
         return error_set(err, ENOMEM, "out of host memory for the engine");
     *engine = (struct engine){
         .options = *options,
-        .vocab_size = model_info(model)->vocab_size,
+        .info = model_info(model),
+        .has_state = model_state_size_bytes(model) > 0,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .has_work = PTHREAD_COND_INITIALIZER,
+        .has_masks = PTHREAD_COND_INITIALIZER,
     };
     if (set_up(engine, device, model, err)) {
-        free_engine(engine);
+        engine_stop(engine);
         return error_status(err);
     }
     *out = engine;
@@ -188,9 +291,16 @@ void engine_stop(struct engine *engine)
     pthread_mutex_lock(&engine->lock);
     engine->is_stopping = true;
     pthread_cond_signal(&engine->has_work);
+    pthread_cond_broadcast(&engine->has_masks);
     pthread_mutex_unlock(&engine->lock);
-    pthread_join(engine->thread, NULL);
-    free_engine(engine);
+    for (int i = 0; i < engine->n_threads; i++)
+        pthread_join(engine->threads[i], NULL);
+    scheduler_free(engine->scheduler);
+    runner_free(engine->runner);
+    pthread_cond_destroy(&engine->has_masks);
+    pthread_cond_destroy(&engine->has_work);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
 }
 
 const struct engine_limits *engine_limits(const struct engine *engine)
@@ -217,6 +327,29 @@ static int enqueue(struct engine *engine, struct request **requests, int32_t n_r
     return rc;
 }
 
+static bool is_same_prompt(const struct request_params *a, const struct request_params *b)
+{
+    return a->prompt == b->prompt && a->n_prompt == b->n_prompt && a->cache_salt == b->cache_salt;
+}
+
+/* Makes out[index]. Choices meet in the prefix cache; where that is off, under a salt that only they have. */
+static int make_request(struct engine *engine, const struct request_params *all, int32_t n_requests,
+                        int32_t index, struct request **out, struct error *err)
+{
+    struct request_params params = all[index];
+    struct engine_limits limits = engine->options.limits;
+    const struct request *twin =
+        index > 0 && is_same_prompt(&all[index - 1], &params) ? out[index - 1] : NULL;
+    bool is_choice = twin || (index + 1 < n_requests && is_same_prompt(&all[index + 1], &params));
+    char salt[24];
+    if (is_choice && limits.no_prefix_caching && !engine->has_state) {
+        snprintf(salt, sizeof(salt), "%llu", atomic_fetch_add(&engine->n_salts, 1));
+        params.cache_salt = salt;
+        limits.no_prefix_caching = false;
+    }
+    return request_new(&out[index], &params, twin, &limits, engine->info, err);
+}
+
 int engine_submit(struct engine *engine, const struct request_params *params, int32_t n_requests,
                   struct request **out, struct error *err)
 {
@@ -225,14 +358,15 @@ int engine_submit(struct engine *engine, const struct request_params *params, in
         return error_set(err, E2BIG, "%d sequences are more than the %d that the server takes at once",
                          n_requests, limits->max_num_seqs + limits->max_queue);
     int32_t n_made = 0;
-    while (n_made < n_requests &&
-           request_new(&out[n_made], &params[n_made], limits, engine->vocab_size, err) == 0)
+    while (n_made < n_requests && make_request(engine, params, n_requests, n_made, out, err) == 0)
         n_made++;
     if (n_made == n_requests && enqueue(engine, out, n_requests, err) == 0)
         return 0;
-    while (n_made > 0) {
-        request_free(out[--n_made]);
-        out[n_made] = NULL;
+    for (int32_t i = 0; i < n_made; i++) {
+        if (out[i]->mask)
+            out[i]->mask->source.free = NULL; /* Its context stays the caller's. */
+        request_free(out[i]);
+        out[i] = NULL;
     }
     return error_status(err);
 }
@@ -241,6 +375,7 @@ void engine_release(struct engine *engine, struct request *request)
 {
     pthread_mutex_lock(&engine->lock);
     scheduler_release(engine->scheduler, request);
+    pthread_cond_signal(&engine->has_work); /* It may have been idle, waiting for this request's mask. */
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -263,6 +398,10 @@ struct engine_stats engine_stats(struct engine *engine)
 {
     pthread_mutex_lock(&engine->lock);
     struct engine_stats stats = scheduler_stats(engine->scheduler);
+    stats.step_time = engine->meter.time;
+    stats.step_rows = engine->meter.rows;
+    stats.n_read_blocks = engine->meter.n_read_blocks;
+    stats.n_dense_blocks = engine->meter.n_dense_blocks;
     stats.stalled_ns = is_idle(&stats) ? 0 : now_ns() - engine->progress_ns;
     stats.failure = engine->failure.code ? engine->failure.message : NULL;
     pthread_mutex_unlock(&engine->lock);

@@ -98,7 +98,8 @@ struct request_params {
  *   -EIO        the engine has failed
  *   -ENOMEM
  * Neighbours with the same pointers for prompt and salt, and the same n_prompt, are choices of one prompt:
- * they share its whole pages, even without prefix caching. All but the first count those as cached. */
+ * they share its whole pages, and all but the first count those as cached. That needs no prefix caching
+ * unless the model has recurrent state. */
 int engine_submit(struct engine *engine, const struct request_params *params, int32_t n_requests,
                   struct request **out, struct error *err);
 

@@ -57,27 +57,6 @@ static struct sample_row scoring_row(int32_t token, int32_t n_top_logprobs)
                                .repetition_penalty = 1};
 }
 
-/* Picks tokens[index]. A replay forces the known token, which rebuilds last_tokens and the penalty counts. */
-static struct sample_row sampling_row(const struct request *request, int32_t index)
-{
-    const struct sampling *sampling = &request->sampling;
-    bool is_replay = index < request->n_tokens;
-    return (struct sample_row){
-        .seed = sampling->seed,
-        .position = index,
-        .slot = request->slot,
-        .forced_token = is_replay ? request->tokens[index] : -1,
-        .n_top_logprobs = is_replay ? 0 : request->n_top_logprobs,
-        .top_k = sampling->top_k,
-        .temperature = sampling->temperature,
-        .top_p = sampling->top_p,
-        .min_p = sampling->min_p,
-        .repetition_penalty = sampling->repetition_penalty,
-        .frequency_penalty = sampling->frequency_penalty,
-        .presence_penalty = sampling->presence_penalty,
-    };
-}
-
 static void add_sequence(struct arrays *arrays, int32_t slot, int32_t position, const int32_t *tokens,
                          int32_t n_rows)
 {
@@ -138,7 +117,7 @@ static void pack_decode(struct packed_step *out, const struct packer *packer, st
         struct chunk *chunk = &chunks[row];
         int32_t slot = chunk->request->slot;
         add_sequence(&arrays, slot, chunk->position, &(int32_t){-1 - slot}, 1);
-        set_pick(&arrays, row, row, sampling_row(chunk->request, chunk_end(chunk)));
+        set_pick(&arrays, row, row, sampler_rule(packer->sampler, chunk));
         chunk->sample = &packer->host_results[row];
     }
     for (int32_t row = n_chunks; row < n_rows; row++) {
@@ -176,7 +155,7 @@ static void pack_prefill(struct packed_step *out, const struct packer *packer, s
         add_sequence(&arrays, request->slot, chunk->position, tokens, chunk->n_rows);
         if (chunk_samples(chunk)) {
             chunk->sample = &results[sample];
-            set_pick(&arrays, sample++, arrays.n_rows - 1, sampling_row(request, chunk_end(chunk)));
+            set_pick(&arrays, sample++, arrays.n_rows - 1, sampler_rule(packer->sampler, chunk));
         }
     }
     out->prefill = device_pass(packer, &arrays, ROWS_PREFILL);

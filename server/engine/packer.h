@@ -1,7 +1,7 @@
 /* packer: lays a step out as the arrays that its two passes read, in one block for one upload.
  * It only writes host memory. */
 #pragma once
-#include "server/engine/step.h"
+#include "server/engine/sampler.h"
 
 /* Rows of a pass whose logits are needed. The pointers are device memory. */
 struct picks {
@@ -27,6 +27,7 @@ struct packed_step {
 };
 
 struct packer {
+    const struct sampler *sampler;
     char *host_block;
     const char *device_block;
     const struct sample_result *host_results;

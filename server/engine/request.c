@@ -1,5 +1,6 @@
 #include "server/engine/request.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,6 +26,10 @@ static int check_params(const struct request_params *params, int32_t max_model_l
                          max_model_len, params->n_prompt);
     if (params->max_tokens < 0)
         return error_set(err, EINVAL, "max_tokens is negative");
+    if (params->min_tokens < 0)
+        return error_set(err, EINVAL, "min_tokens is negative");
+    if (params->n_biases < 0 || params->n_biases > MAX_TOKEN_BIASES)
+        return error_set(err, EINVAL, "at most %d tokens can have a bias", MAX_TOKEN_BIASES);
     if (params->n_top_logprobs < 0 || params->n_top_logprobs > MAX_TOP_LOGPROBS)
         return error_set(err, EINVAL, "the number of top logprobs must be 0 to %d", MAX_TOP_LOGPROBS);
     if (check_tokens(params->prompt, params->n_prompt, "the prompt", vocab_size, err))
@@ -43,49 +48,99 @@ static void *new_array(size_t n_elements, size_t element_size_bytes)
     return malloc(MAX(n_elements, 1) * element_size_bytes);
 }
 
-int request_new(struct request **out, const struct request_params *params, const struct engine_limits *limits,
-                int32_t vocab_size, struct error *err)
+static int copy_stop_tokens(struct request *request, const int32_t *tokens, int32_t vocab_size,
+                            struct error *err)
 {
-    if (check_params(params, limits->max_model_len, vocab_size, err))
+    for (int32_t i = 0; i < request->n_stop_tokens; i++)
+        request->stop_tokens[i] = tokens[i];
+    qsort(request->stop_tokens, (size_t)request->n_stop_tokens, sizeof(int32_t), compare_tokens);
+    int32_t n_distinct = 0;
+    for (int32_t i = 0; i < request->n_stop_tokens; i++)
+        n_distinct += i == 0 || request->stop_tokens[i] != request->stop_tokens[i - 1];
+    if (n_distinct == vocab_size && request->min_len > request->n_prompt)
+        return error_set(err, EINVAL, "min_tokens cannot be met, since every token is a stop token");
+    return 0;
+}
+
+static int copy_biases(struct request *request, const struct token_bias *biases, int32_t vocab_size,
+                       struct error *err)
+{
+    for (int32_t i = 0; i < request->n_biases; i++) {
+        request->biases[i] = biases[i];
+        if (biases[i].token < 0 || biases[i].token >= vocab_size)
+            return error_set(err, EINVAL, "token %d has a bias, but ids run from 0 to %d", biases[i].token,
+                             vocab_size - 1);
+    }
+    static_assert(offsetof(struct token_bias, token) == 0, "biases must compare as their tokens do");
+    qsort(request->biases, (size_t)request->n_biases, sizeof(*biases), compare_tokens);
+    for (int32_t i = 1; i < request->n_biases; i++)
+        if (request->biases[i].token == request->biases[i - 1].token)
+            return error_set(err, EINVAL, "token %d has two biases", request->biases[i].token);
+    return 0;
+}
+
+static bool allocate(struct request *request, const struct request_params *params,
+                     const struct model_info *info)
+{
+    size_t n_scored = (size_t)(request->max_len - request->first_scored);
+    request->stop_tokens = new_array((size_t)request->n_stop_tokens, sizeof(int32_t));
+    request->biases = new_array((size_t)request->n_biases, sizeof(struct token_bias));
+    request->keys = new_array((size_t)request->n_keys, sizeof(struct page_key));
+    request->tokens = new_array((size_t)request->max_len, sizeof(int32_t));
+    request->logprobs = new_array(n_scored, sizeof(float));
+    request->top = new_array(n_scored * (size_t)request->n_top_logprobs, sizeof(struct top_logprob));
+    request->pages = new_array((size_t)CEIL_DIV(request->max_len, PAGE_TOKENS), sizeof(int32_t));
+    if (params->mask.fill)
+        request->mask = calloc(1, sizeof(struct request_mask) + mask_size_bytes(info->vocab_size));
+    if (params->maps_blocks)
+        request->map = block_map_new(&info->selection, request->n_prompt, request->max_len);
+    return request->stop_tokens && request->biases && request->keys && request->tokens && request->logprobs &&
+           request->top && request->pages && (request->mask || !params->mask.fill) &&
+           (request->map || !params->maps_blocks);
+}
+
+int request_new(struct request **out, const struct request_params *params, const struct request *twin,
+                const struct engine_limits *limits, const struct model_info *info, struct error *err)
+{
+    if (check_params(params, limits->max_model_len, info->vocab_size, err))
         return error_status(err);
     struct request *request = malloc(sizeof(*request));
     if (!request)
         return error_set(err, ENOMEM, "out of memory for a request");
 
     int32_t n_prompt = params->n_prompt;
-    int32_t max_len = n_prompt + MIN(params->max_tokens, limits->max_model_len - n_prompt);
+    int32_t max_tokens = MIN(params->max_tokens, limits->max_model_len - n_prompt);
     int32_t first_scored = params->score_prompt ? 1 : n_prompt;
-    int32_t n_keys = limits->no_prefix_caching ? 0 : n_prompt / PAGE_TOKENS;
-    size_t n_scored = (size_t)(max_len - first_scored);
     *request = (struct request){
         .user = params->user,
         .sampling = params->sampling,
+        .priority = params->priority,
+        .reports_progress = params->reports_progress,
         .n_prompt = n_prompt,
-        .max_len = max_len,
+        .min_len = n_prompt + MIN(params->min_tokens, max_tokens),
+        .max_len = n_prompt + max_tokens,
         .first_scored = first_scored,
         .n_top_logprobs = params->n_top_logprobs,
-        .stop_tokens = new_array((size_t)params->n_stop_tokens, sizeof(int32_t)),
         .n_stop_tokens = params->n_stop_tokens,
-        .keys = new_array((size_t)n_keys, sizeof(struct page_key)),
-        .n_keys = n_keys,
-        .tokens = new_array((size_t)max_len, sizeof(int32_t)),
-        .logprobs = new_array(n_scored, sizeof(float)),
-        .top = new_array(n_scored * (size_t)params->n_top_logprobs, sizeof(struct top_logprob)),
+        .n_biases = params->n_biases,
+        .n_keys = limits->no_prefix_caching ? 0 : n_prompt / PAGE_TOKENS,
         .n_tokens = n_prompt,
         .n_reported = first_scored,
-        .pages = new_array((size_t)CEIL_DIV(max_len, PAGE_TOKENS), sizeof(int32_t)),
     };
-    if (!request->stop_tokens || !request->keys || !request->tokens || !request->logprobs || !request->top ||
-        !request->pages) {
-        error_format(err, ENOMEM, "out of memory for a request of %d tokens", max_len);
+    if (!allocate(request, params, info)) {
+        error_format(err, ENOMEM, "out of memory for a request of %d tokens", request->max_len);
         goto free_request;
     }
-    if (page_keys_compute(request->keys, params->prompt, n_keys, params->cache_salt, err))
+    if (copy_stop_tokens(request, params->stop_tokens, info->vocab_size, err) ||
+        copy_biases(request, params->biases, info->vocab_size, err))
+        goto free_request;
+    if (twin)
+        memcpy(request->keys, twin->keys, (size_t)request->n_keys * sizeof(struct page_key));
+    else if (page_keys_compute(request->keys, params->prompt, request->n_keys, params->cache_salt, err))
         goto free_request;
     memcpy(request->tokens, params->prompt, (size_t)n_prompt * sizeof(int32_t));
-    for (int32_t i = 0; i < params->n_stop_tokens; i++)
-        request->stop_tokens[i] = params->stop_tokens[i];
-    qsort(request->stop_tokens, (size_t)request->n_stop_tokens, sizeof(int32_t), compare_tokens);
+    if (request->mask)
+        request->mask->source = params->mask;
     *out = request;
     return 0;
 
@@ -96,7 +151,12 @@ free_request:
 
 void request_free(struct request *request)
 {
+    if (request->mask && request->mask->source.free)
+        request->mask->source.free(request->mask->source.context);
+    free(request->mask);
+    block_map_free(request->map);
     free(request->stop_tokens);
+    free(request->biases);
     free(request->keys);
     free(request->tokens);
     free(request->logprobs);
@@ -109,6 +169,43 @@ bool request_stops_at(const struct request *request, int32_t token)
 {
     return bsearch(&token, request->stop_tokens, (size_t)request->n_stop_tokens, sizeof(token),
                    compare_tokens);
+}
+
+void request_ban_stop_tokens(const struct request *request, uint32_t *mask)
+{
+    for (int32_t i = 0; i < request->n_stop_tokens; i++)
+        mask[request->stop_tokens[i] / 32] &= ~(1u << request->stop_tokens[i] % 32);
+}
+
+/* The first token from this one on that the mask allows, or vocab_size if there is none. */
+static int32_t next_allowed(const uint32_t *mask, int32_t token, int32_t vocab_size)
+{
+    for (; token < vocab_size; token = ROUND_UP(token + 1, 32)) {
+        uint32_t rest = mask[token / 32] >> token % 32;
+        if (rest)
+            return MIN(token + __builtin_ctz(rest), vocab_size);
+    }
+    return vocab_size;
+}
+
+int request_fill_mask(struct request *request, int32_t vocab_size)
+{
+    struct request_mask *mask = request->mask;
+    int32_t last_token = request->n_tokens > request->n_prompt ? request->tokens[request->n_tokens - 1] : -1;
+    memset(mask->words, 0, mask_size_bytes(vocab_size));
+    int rc = mask->source.fill(mask->source.context, last_token, mask->words, &mask->error);
+    if (rc < 0)
+        return rc;
+    int32_t token = next_allowed(mask->words, 0, vocab_size);
+    if (token == vocab_size)
+        return error_set(&mask->error, EINVAL, "no token can continue the answer within its constraints");
+    if (request->n_tokens >= request->min_len)
+        return 0;
+    while (token < vocab_size && request_stops_at(request, token))
+        token = next_allowed(mask->words, token + 1, vocab_size);
+    if (token < vocab_size)
+        request_ban_stop_tokens(request, mask->words);
+    return 0;
 }
 
 static struct top_logprob *top_of(const struct request *request, int32_t index)
@@ -136,11 +233,13 @@ static struct scored_tokens scored_range(const struct request *request, int32_t 
 
 struct request_update request_take_update(struct request *request)
 {
+    int32_t first_new = MAX(request->n_reported, request->n_prompt);
     struct request_update update = {
         .request = request,
         .user = request->user,
-        .n_prefilled_tokens = request->n_prompt,
-        .output = scored_range(request, MAX(request->n_reported, request->n_prompt), request->n_tokens),
+        .n_prefilled_tokens = request->n_prefilled_tokens,
+        .output = scored_range(request, first_new, request->n_tokens),
+        .blocks = request->map ? block_map_tokens(request->map) + (first_new - request->n_prompt) : NULL,
         .finish = request->finish,
         .error = request->error,
         .n_cached_tokens = request->n_cached_tokens,
@@ -149,6 +248,8 @@ struct request_update request_take_update(struct request *request)
         .first_token_ns = request->first_token_ns,
         .updated_ns = request->updated_ns,
     };
+    if (request->n_prefilled_tokens < request->n_prompt)
+        return update;
     if (request->n_reported < request->n_prompt && request->finish != FINISH_ERROR)
         update.prompt = scored_range(request, request->n_reported, request->n_prompt);
     request->n_reported = request->n_tokens;

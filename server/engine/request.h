@@ -4,8 +4,7 @@
 #pragma once
 #include <sys/queue.h>
 
-#include "kernels/ops.h"
-#include "server/engine/engine.h"
+#include "server/engine/block_map.h"
 #include "server/engine/prefix_cache.h"
 
 enum { NO_SNAPSHOT = -1, MAX_HELD_SNAPSHOTS = 16 };
@@ -15,23 +14,44 @@ struct held_snapshot {
     int32_t n_pages; /* Of the prompt, before it. */
 };
 
+/* The mask of a request's next token. */
+struct request_mask {
+    struct mask_source source;
+    enum { MASK_NONE, MASK_QUEUED, MASK_FILLING, MASK_READY } state;
+    struct error error; /* This and the words belong to one worker while it is filling. */
+    uint32_t words[];
+};
+
+static inline size_t mask_size_bytes(int32_t vocab_size)
+{
+    return (size_t)CEIL_DIV(vocab_size, 32) * sizeof(uint32_t);
+}
+
 struct request {
     /* Fixed at the start. */
     void *user;
     struct sampling sampling;
+    int64_t priority;
+    bool reports_progress;
     int32_t n_prompt;
+    int32_t min_len;      /* No stop token may come before this position. */
     int32_t max_len;      /* It ends with this many tokens, the prompt included. */
     int32_t first_scored; /* The first token with a logprob: 1, or n_prompt if the prompt is not scored. */
     int32_t n_top_logprobs;
     int32_t *stop_tokens; /* Sorted. */
     int32_t n_stop_tokens;
-    struct page_key *keys; /* Of the prompt's whole pages; none without prefix caching. */
+    struct token_bias *biases;
+    int32_t n_biases;
+    struct page_key *keys; /* Of the prompt's whole pages; none if it shares nothing. */
     int32_t n_keys;
+    struct request_mask *mask; /* Or NULL. */
 
     /* Its results. */
     int32_t *tokens;         /* [max_len] */
     float *logprobs;         /* [max_len - first_scored] */
     struct top_logprob *top; /* [max_len - first_scored][n_top_logprobs] */
+    struct block_map *map;   /* Or NULL. */
+    int32_t n_prefilled_tokens;
     int32_t n_tokens;
     int32_t n_reported; /* Tokens before this one need no further update. */
     enum finish_reason finish;
@@ -45,8 +65,9 @@ struct request {
     int32_t n_pages;
     int32_t n_mapped_pages; /* Of those, the ones that a step has put in the device's page table. */
     int32_t n_planned;      /* Positions that are cached or have a row in some step. */
-    int32_t n_in_flight;    /* Steps that hold it and have not been completed. */
+    int32_t n_in_flight;    /* Steps and draws that have it and have not been completed. */
     bool is_prefilled;      /* The step with the end of its prompt has been completed. */
+    bool is_holding; /* Its next token's logits are set aside, or will be, and no draw is planned yet. */
 
     /* With recurrent state, until then: the snapshot that it starts from, if any, and those that it takes. */
     struct held_snapshot snapshots[MAX_HELD_SNAPSHOTS];
@@ -56,14 +77,17 @@ struct request {
     /* Where the scheduler keeps it. */
     enum { REQUEST_WAITING, REQUEST_RUNNING, REQUEST_RETIRED } state;
     bool has_news, is_released;
-    TAILQ_ENTRY(request) link, news_link;
+    TAILQ_ENTRY(request) link, news_link, mask_link;
 };
 
 TAILQ_HEAD(request_list, request);
 
-/* Checks and copies the parameters, and fails as engine_submit() does. Any thread. */
-int request_new(struct request **out, const struct request_params *params, const struct engine_limits *limits,
-                int32_t vocab_size, struct error *err);
+/* Checks and copies the parameters, and fails as engine_submit() does. `twin` is NULL, or a request with the
+ * same prompt and salt, which saves hashing them. Any thread. */
+int request_new(struct request **out, const struct request_params *params, const struct request *twin,
+                const struct engine_limits *limits, const struct model_info *info, struct error *err);
+
+/* Frees the mask's context too. */
 void request_free(struct request *request);
 
 /* Whether the logprobs of its prompt are still to come. */
@@ -79,6 +103,10 @@ static inline bool request_marks_prompt(const struct request *request)
 }
 
 bool request_stops_at(const struct request *request, int32_t token);
+void request_ban_stop_tokens(const struct request *request, uint32_t *mask);
+
+/* Gets the mask of tokens[n_tokens] from its source. On failure the cause is in mask->error. */
+int request_fill_mask(struct request *request, int32_t vocab_size);
 
 /* Stores the logprobs of tokens[index]. */
 void request_score(struct request *request, int32_t index, const struct sample_result *result);

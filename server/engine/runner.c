@@ -9,7 +9,6 @@
 #include "server/model/model.h"
 
 enum {
-    MAX_STEPS_IN_FLIGHT = 2,
     SCORED_SLICE_ROWS = 128, /* Prompt rows whose logits exist at once. */
     MAX_GRAPHS = 128,
 };
@@ -21,8 +20,8 @@ struct flight {
     struct device_event *done;
     char *inputs;
     struct sample_result *results;
-    int32_t *page_table;    /* Shaped like the device's; only the step's new entries mean anything. */
-    uint32_t *token_counts; /* [MAX_MARKED_PROMPTS][vocab_size] */
+    int32_t *page_table; /* Shaped like the device's; only the step's new entries mean anything. */
+    int32_t *chosen[2];  /* From model_chosen(), by enum row_kind. */
 };
 
 struct graph {
@@ -34,20 +33,21 @@ struct runner {
     struct device *device;
     struct model *model;
     struct engine_limits limits;
-    int32_t vocab_size;
+    struct sampler *sampler;
+    int32_t *watched_rows; /* [max_num_seqs], for the step that is being queued. */
 
     /* Device memory. The stream runs in order, so all steps share it. */
     char *inputs;
     struct sample_result *results;
     int32_t *page_table; /* [max_num_seqs + 1][page_table_stride()]: padding rows have the last slot. */
-    int32_t *last_tokens;
-    uint32_t *token_counts;
 
     struct graph graphs[MAX_GRAPHS]; /* By rising n_rows, then max_len. */
     int32_t n_graphs;
 
     struct flight flights[MAX_STEPS_IN_FLIGHT]; /* A ring of n_flights. */
     int32_t n_flights, oldest, n_in_flight;
+    bool is_drawing;
+    int32_t n_steps_before_draws;
 };
 
 /* Memory */
@@ -58,18 +58,16 @@ static int32_t page_table_stride(const struct engine_limits *limits)
 }
 
 struct sizes {
-    size_t inputs_bytes, results_bytes, page_table_bytes, last_tokens_bytes, token_counts_bytes;
+    size_t inputs_bytes, results_bytes, page_table_bytes;
 };
 
-static struct sizes sizes_for(const struct engine_limits *limits, int32_t vocab_size)
+static struct sizes sizes_for(const struct engine_limits *limits)
 {
     size_t n_slots = (size_t)limits->max_num_seqs;
     return (struct sizes){
         .inputs_bytes = packer_max_size_bytes(limits),
         .results_bytes = (size_t)packer_max_results(limits) * sizeof(struct sample_result),
         .page_table_bytes = (n_slots + 1) * (size_t)page_table_stride(limits) * sizeof(int32_t),
-        .last_tokens_bytes = n_slots * sizeof(int32_t),
-        .token_counts_bytes = n_slots * (size_t)vocab_size * sizeof(uint32_t),
     };
 }
 
@@ -86,45 +84,46 @@ static struct model_limits model_limits_for(const struct engine_limits *limits)
 
 size_t runner_size_bytes(const struct model *model, const struct engine_limits *limits)
 {
-    struct sizes sizes = sizes_for(limits, model_info(model)->vocab_size);
+    struct sizes sizes = sizes_for(limits);
     struct model_limits model_limits = model_limits_for(limits);
     size_t scratch_page_bytes = model_page_size_bytes(model);
-    return sizes.inputs_bytes + sizes.results_bytes + sizes.page_table_bytes + sizes.last_tokens_bytes +
-           sizes.token_counts_bytes + scratch_page_bytes + model_activations_size_bytes(model, &model_limits);
+    return sizes.inputs_bytes + sizes.results_bytes + sizes.page_table_bytes +
+           sampler_size_bytes(limits->max_num_seqs, model_info(model)->vocab_size) + scratch_page_bytes +
+           model_activations_size_bytes(model, &model_limits);
 }
 
 static bool allocate_flight(struct runner *runner, struct flight *flight, const struct sizes *sizes)
 {
     struct device *device = runner->device;
-    size_t counts_bytes = MAX_MARKED_PROMPTS * (size_t)runner->vocab_size * sizeof(uint32_t);
+    size_t chosen_bytes = model_chosen_size_bytes(runner->model, runner->limits.max_num_seqs);
     *flight = (struct flight){
         .step.chunks = calloc((size_t)runner->limits.max_num_seqs, sizeof(struct chunk)),
         .done = device->ops->event_new(device),
         .inputs = device->ops->alloc_host(device, sizes->inputs_bytes),
         .results = device->ops->alloc_host(device, sizes->results_bytes),
         .page_table = device->ops->alloc_host(device, sizes->page_table_bytes),
-        .token_counts = device->ops->alloc_host(device, counts_bytes),
+        .chosen = {device->ops->alloc_host(device, chosen_bytes),
+                   device->ops->alloc_host(device, chosen_bytes)},
     };
     return flight->step.chunks && flight->done && flight->inputs && flight->results && flight->page_table &&
-           flight->token_counts;
+           flight->chosen[ROWS_PREFILL] && flight->chosen[ROWS_DECODE];
 }
 
 static int allocate(struct runner *runner, struct error *err)
 {
     struct device *device = runner->device;
     const struct engine_limits *limits = &runner->limits;
-    struct sizes sizes = sizes_for(limits, runner->vocab_size);
+    struct sizes sizes = sizes_for(limits);
+    runner->watched_rows = calloc((size_t)limits->max_num_seqs, sizeof(int32_t));
     for (int32_t i = 0; i < runner->n_flights; i++)
-        if (!allocate_flight(runner, &runner->flights[i], &sizes))
+        if (!runner->watched_rows || !allocate_flight(runner, &runner->flights[i], &sizes))
             return error_set(err, ENOMEM, "out of host memory for the engine; lower --max-num-seqs");
 
     runner->inputs = device->ops->alloc(device, sizes.inputs_bytes);
     runner->results = device->ops->alloc(device, sizes.results_bytes);
     runner->page_table = device->ops->alloc(device, sizes.page_table_bytes);
-    runner->last_tokens = device->ops->alloc(device, sizes.last_tokens_bytes);
-    runner->token_counts = device->ops->alloc(device, sizes.token_counts_bytes);
-    if (!runner->inputs || !runner->results || !runner->page_table || !runner->last_tokens ||
-        !runner->token_counts)
+    runner->sampler = sampler_new(device, limits->max_num_seqs, model_info(runner->model)->vocab_size);
+    if (!runner->inputs || !runner->results || !runner->page_table || !runner->sampler)
         return error_set(err, ENOMEM, "out of device memory for the engine; lower --max-num-seqs");
 
     /* The scratch page comes after the pool's. */
@@ -144,6 +143,7 @@ static int allocate(struct runner *runner, struct error *err)
 static struct packed_step pack(const struct runner *runner, struct flight *flight, int32_t n_decode_rows)
 {
     struct packer packer = {
+        .sampler = runner->sampler,
         .host_block = flight->inputs,
         .device_block = runner->inputs,
         .host_results = flight->results,
@@ -158,25 +158,18 @@ static void run_picks(struct runner *runner, const struct picks *picks, enum row
 {
     for (int32_t first = 0; first < picks->n_rows; first += max_rows) {
         int32_t n_rows = MIN(picks->n_rows - first, max_rows);
-        struct sample_params params = {
-            .results = runner->results + picks->first_result + first,
-            .last_tokens = runner->last_tokens,
-            .token_counts = runner->token_counts,
-            .logits = model_logits(runner->model, kind, picks->rows + first, n_rows),
-            .rows = picks->params + first,
-            .n_rows = n_rows,
-            .vocab_size = runner->vocab_size,
-        };
-        runner->device->ops->sample(runner->device, &params);
+        sampler_run(runner->sampler, runner->results + picks->first_result + first,
+                    model_logits(runner->model, kind, picks->rows + first, n_rows), picks->params + first,
+                    n_rows);
     }
 }
 
 /* Sampled rows are few in either pass, so they always take the head as decode rows do. */
-static void run_pass(struct runner *runner, const struct pass *pass)
+static void run_pass(struct runner *runner, const struct pass *pass, const struct watched_rows *watched)
 {
     if (pass->batch.n_rows == 0)
         return;
-    model_forward(runner->model, &pass->batch, pass->tokens, runner->last_tokens);
+    model_forward(runner->model, &pass->batch, pass->tokens, sampler_last_tokens(runner->sampler), watched);
     run_picks(runner, &pass->sampled, ROWS_DECODE, runner->limits.max_num_seqs);
     run_picks(runner, &pass->scored, ROWS_PREFILL, SCORED_SLICE_ROWS);
 }
@@ -202,7 +195,7 @@ static int capture_graph(struct runner *runner, int32_t n_rows, int32_t max_len,
     struct graph *graph = &runner->graphs[runner->n_graphs];
     *graph = (struct graph){.n_rows = n_rows, .max_len = max_len};
     device->ops->graph_begin(device);
-    run_pass(runner, &pass);
+    run_pass(runner, &pass, NULL);
     if (device->ops->graph_end(device, &graph->decode, err))
         return error_wrap(err, "cannot capture the decode pass of %d rows", n_rows);
     runner->n_graphs++;
@@ -245,7 +238,6 @@ int runner_new(struct runner **out, struct device *device, struct model *model,
         .device = device,
         .model = model,
         .limits = *limits,
-        .vocab_size = model_info(model)->vocab_size,
         /* The CPU runs a step as it is queued, so a second would only hold back the first one's tokens. */
         .n_flights = device->kind == DEVICE_CPU ? 1 : MAX_STEPS_IN_FLIGHT,
     };
@@ -261,7 +253,7 @@ void runner_free(struct runner *runner)
 {
     if (!runner)
         return;
-    assert(!runner_is_busy(runner));
+    assert(runner->n_in_flight == 0 && !runner->is_drawing);
     struct device *device = runner->device;
     for (int32_t i = 0; i < runner->n_graphs; i++)
         device->ops->graph_free(device, runner->graphs[i].decode);
@@ -272,13 +264,14 @@ void runner_free(struct runner *runner)
         device->ops->free_host(device, flight->inputs);
         device->ops->free_host(device, flight->results);
         device->ops->free_host(device, flight->page_table);
-        device->ops->free_host(device, flight->token_counts);
+        device->ops->free_host(device, flight->chosen[ROWS_PREFILL]);
+        device->ops->free_host(device, flight->chosen[ROWS_DECODE]);
     }
     device->ops->free(device, runner->inputs);
     device->ops->free(device, runner->results);
     device->ops->free(device, runner->page_table);
-    device->ops->free(device, runner->last_tokens);
-    device->ops->free(device, runner->token_counts);
+    sampler_free(runner->sampler);
+    free(runner->watched_rows);
     free(runner);
 }
 
@@ -297,29 +290,6 @@ static void map_new_pages(struct runner *runner, struct flight *flight, const st
                                 size_bytes);
 }
 
-/* Gives requests that are new to their slots the counts that their penalties start from. */
-static void reset_token_counts(struct runner *runner, struct flight *flight)
-{
-    struct device *device = runner->device;
-    size_t vocab_size = (size_t)runner->vocab_size, size_bytes = vocab_size * sizeof(uint32_t);
-    size_t n_marked = 0;
-    for (int32_t i = flight->step.n_decode; i < flight->step.n_chunks; i++) {
-        const struct request *request = flight->step.chunks[i].request;
-        if (flight->step.chunks[i].first_new_page > 0)
-            continue;
-        uint32_t *counts = runner->token_counts + (size_t)request->slot * vocab_size;
-        if (request_marks_prompt(request)) {
-            assert(n_marked < MAX_MARKED_PROMPTS);
-            uint32_t *staged = memset(flight->token_counts + n_marked++ * vocab_size, 0, size_bytes);
-            for (int32_t position = 0; position < request->n_prompt; position++)
-                staged[request->tokens[position]] = TOKEN_IN_PROMPT;
-            device->ops->upload(device, counts, staged, size_bytes);
-        } else if (request->sampling.frequency_penalty != 0 || request->sampling.presence_penalty != 0) {
-            device->ops->zero(device, counts, size_bytes);
-        }
-    }
-}
-
 /* Snapshots have the model's slots after that of the padding rows. */
 static void copy_states(struct runner *runner, const struct step *step, bool saves)
 {
@@ -330,6 +300,43 @@ static void copy_states(struct runner *runner, const struct step *step, bool sav
         else if (!saves && chunk->restored != NO_SNAPSHOT)
             model_copy_state(runner->model, chunk->request->slot, first_slot + chunk->restored);
     }
+}
+
+static bool wants_lists(const struct runner *runner, const struct chunk *chunk)
+{
+    const struct block_selection *selection = &model_info(runner->model)->selection;
+    return chunk_is_mapped(chunk) && selection->n_chosen > 0 &&
+           selection_is_sparse(selection, chunk_end(chunk) - 1);
+}
+
+static struct watched_rows watch_prefill(struct runner *runner, const struct step *step)
+{
+    int32_t n_rows = 0, n_watched = 0;
+    for (int32_t i = step->n_decode; i < step->n_chunks; i++) {
+        n_rows += step->chunks[i].n_rows;
+        if (wants_lists(runner, &step->chunks[i]))
+            runner->watched_rows[n_watched++] = n_rows - 1;
+    }
+    return (struct watched_rows){runner->watched_rows, n_watched};
+}
+
+/* Fetches the lists of the pass just queued, if a chunk wants them. It has kept those of n_kept rows. */
+static void download_lists(struct runner *runner, struct flight *flight, enum row_kind kind, int32_t n_kept)
+{
+    const struct step *step = &flight->step;
+    bool is_decode = kind == ROWS_DECODE;
+    size_t n_chosen = (size_t)model_info(runner->model)->selection.n_chosen, n_wanted = 0;
+    for (int32_t i = is_decode ? 0 : step->n_decode; i < (is_decode ? step->n_decode : step->n_chunks); i++) {
+        if (!wants_lists(runner, &step->chunks[i]))
+            continue;
+        size_t row = is_decode ? (size_t)i : n_wanted;
+        step->chunks[i].lists =
+            (struct chosen_lists){flight->chosen[kind] + row * n_chosen, (size_t)n_kept * n_chosen};
+        n_wanted++;
+    }
+    if (n_wanted > 0)
+        runner->device->ops->download(runner->device, flight->chosen[kind], model_chosen(runner->model),
+                                      model_chosen_size_bytes(runner->model, n_kept));
 }
 
 static struct flight *next_flight(struct runner *runner)
@@ -351,7 +358,7 @@ void runner_launch(struct runner *runner)
 
     for (int32_t i = 0; i < step->n_chunks; i++)
         map_new_pages(runner, flight, &step->chunks[i]);
-    reset_token_counts(runner, flight);
+    sampler_start_requests(runner->sampler, step);
 
     const struct graph *graph = graph_for(runner, step);
     struct packed_step packed = pack(runner, flight, graph ? graph->n_rows : step->n_decode);
@@ -359,9 +366,13 @@ void runner_launch(struct runner *runner)
     if (graph)
         device->ops->graph_launch(device, graph->decode);
     else
-        run_pass(runner, &packed.decode);
+        run_pass(runner, &packed.decode, NULL);
+    download_lists(runner, flight, ROWS_DECODE, packed.decode.batch.n_rows);
+
+    const struct watched_rows watched = watch_prefill(runner, step);
     copy_states(runner, step, false);
-    run_pass(runner, &packed.prefill);
+    run_pass(runner, &packed.prefill, &watched);
+    download_lists(runner, flight, ROWS_PREFILL, watched.n_rows);
     copy_states(runner, step, true);
     if (packed.n_results > 0)
         device->ops->download(device, flight->results, runner->results,
@@ -369,14 +380,40 @@ void runner_launch(struct runner *runner)
     device->ops->event_record(device, flight->done);
 }
 
-bool runner_is_busy(const struct runner *runner)
+struct draws *runner_next_draws(struct runner *runner)
 {
-    return runner->n_in_flight > 0;
+    return !runner->is_drawing && runner_next_step(runner) ? sampler_draws(runner->sampler) : NULL;
+}
+
+void runner_launch_draws(struct runner *runner)
+{
+    runner->is_drawing = true;
+    runner->n_steps_before_draws = runner->n_in_flight;
+    sampler_launch(runner->sampler);
+}
+
+const struct step *runner_oldest_step(const struct runner *runner)
+{
+    return runner->n_in_flight > 0 ? &runner->flights[runner->oldest].step : NULL;
+}
+
+bool runner_draws_are_due(const struct runner *runner)
+{
+    return runner->is_drawing && runner->n_steps_before_draws == 0;
+}
+
+int runner_wait_draws(struct runner *runner, const struct draws **out, struct error *err)
+{
+    assert(runner_draws_are_due(runner));
+    runner->is_drawing = false;
+    *out = sampler_draws(runner->sampler);
+    return sampler_wait(runner->sampler, err);
 }
 
 int runner_wait(struct runner *runner, const struct step **out, struct error *err)
 {
-    assert(runner_is_busy(runner));
+    assert(runner->n_in_flight > 0 && !runner_draws_are_due(runner));
+    runner->n_steps_before_draws -= runner->is_drawing;
     struct flight *flight = &runner->flights[runner->oldest];
     runner->oldest = (runner->oldest + 1) % runner->n_flights;
     runner->n_in_flight--;

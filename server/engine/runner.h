@@ -19,7 +19,16 @@ struct step *runner_next_step(struct runner *runner);
 /* Queues that step. */
 void runner_launch(struct runner *runner);
 
-bool runner_is_busy(const struct runner *runner);
+/* The draws to plan into next, or NULL while some are in flight or no step could follow them. */
+struct draws *runner_next_draws(struct runner *runner);
+void runner_launch_draws(struct runner *runner);
+
+/* The oldest step in flight, or NULL. */
+const struct step *runner_oldest_step(const struct runner *runner);
+
+/* Whether draws are in flight, with no step before them. They are then what is to be awaited next. */
+bool runner_draws_are_due(const struct runner *runner);
+int runner_wait_draws(struct runner *runner, const struct draws **out, struct error *err);
 
 /* Waits for the oldest step in flight and gives it back, even on failure.
  * It holds, with its results, until the next step is planned. */

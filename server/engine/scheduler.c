@@ -3,20 +3,22 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "server/engine/budget.h"
 #include "server/engine/page_pool.h"
-#include "server/engine/snapshots.h"
 
 struct scheduler {
     struct engine_limits limits;
     struct page_pool *pool;
     struct prefix_cache *cache;
     struct snapshots *snapshots; /* NULL unless cached pages need a recurrent state to go with them. */
-    struct request_list waiting; /* Preempted requests first, then in order of arrival. */
-    struct request_list running; /* In order of admission. Finished ones stay while a step holds them. */
+    struct request_list waiting; /* By priority; then the preempted, and then in order of arrival. */
+    struct request_list running; /* By priority, then admission. Finished ones stay while a step has them. */
     struct request_list news;
+    struct request_list queued_masks;
+    int32_t n_filling_masks;
     int32_t n_unfinished;
-    int32_t n_steps_in_flight;
-    bool rounds_up; /* Flips with each step, to halve an odd number of pages fairly. */
+    int32_t n_steps_in_flight; /* Draws count too. */
+    bool rounds_up;            /* Flips with each step, to halve an odd number of pages fairly. */
     struct engine_stats stats;
     int32_t slots[]; /* Those from stats.n_running on are free. */
 };
@@ -36,6 +38,7 @@ struct scheduler *scheduler_new(const struct engine_limits *limits)
     TAILQ_INIT(&scheduler->waiting);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->news);
+    TAILQ_INIT(&scheduler->queued_masks);
     for (int32_t slot = 0; slot < limits->max_num_seqs; slot++)
         scheduler->slots[slot] = slot;
     scheduler->pool = page_pool_new(n_pages);
@@ -61,6 +64,28 @@ void scheduler_free(struct scheduler *scheduler)
 
 /* A request's life */
 
+static void insert_behind_equals(struct request_list *list, struct request *request)
+{
+    struct request *before = TAILQ_LAST(list, request_list);
+    while (before && before->priority > request->priority)
+        before = TAILQ_PREV(before, request_list, link);
+    if (before)
+        TAILQ_INSERT_AFTER(list, before, request, link);
+    else
+        TAILQ_INSERT_HEAD(list, request, link);
+}
+
+static void insert_before_equals(struct request_list *list, struct request *request)
+{
+    struct request *after = TAILQ_FIRST(list);
+    while (after && after->priority < request->priority)
+        after = TAILQ_NEXT(after, link);
+    if (after)
+        TAILQ_INSERT_BEFORE(after, request, link);
+    else
+        TAILQ_INSERT_TAIL(list, request, link);
+}
+
 bool scheduler_add(struct scheduler *scheduler, struct request **requests, int32_t n_requests, int64_t now_ns)
 {
     int64_t n_places = (int64_t)scheduler->limits.max_num_seqs + scheduler->limits.max_queue;
@@ -69,7 +94,7 @@ bool scheduler_add(struct scheduler *scheduler, struct request **requests, int32
     for (int32_t i = 0; i < n_requests; i++) {
         requests[i]->state = REQUEST_WAITING;
         requests[i]->submitted_ns = now_ns;
-        TAILQ_INSERT_TAIL(&scheduler->waiting, requests[i], link);
+        insert_behind_equals(&scheduler->waiting, requests[i]);
     }
     scheduler->n_unfinished += n_requests;
     scheduler->stats.n_waiting += n_requests;
@@ -102,7 +127,7 @@ static void leave_running(struct scheduler *scheduler, struct request *request)
     TAILQ_REMOVE(&scheduler->running, request, link);
 }
 
-/* Takes back what a finished request holds, and frees a released one, unless a step still needs it. */
+/* Takes back what a finished request holds, and frees a released one, unless it is still in use. */
 static void collect(struct scheduler *scheduler, struct request *request)
 {
     if (request->finish == FINISH_NONE || request->n_in_flight > 0)
@@ -112,7 +137,7 @@ static void collect(struct scheduler *scheduler, struct request *request)
     else if (request->state == REQUEST_RUNNING)
         leave_running(scheduler, request);
     request->state = REQUEST_RETIRED;
-    if (request->is_released)
+    if (request->is_released && !(request->mask && request->mask->state == MASK_FILLING))
         request_free(request);
 }
 
@@ -122,6 +147,16 @@ static void finish(struct scheduler *scheduler, struct request *request, enum fi
     request->finish = reason;
     request->error = error;
     scheduler->n_unfinished--;
+    if (request->mask && request->mask->state == MASK_QUEUED) {
+        TAILQ_REMOVE(&scheduler->queued_masks, request, mask_link);
+        request->mask->state = MASK_NONE;
+    }
+}
+
+static void queue_mask(struct scheduler *scheduler, struct request *request)
+{
+    request->mask->state = MASK_QUEUED;
+    TAILQ_INSERT_TAIL(&scheduler->queued_masks, request, mask_link);
 }
 
 static void add_news(struct scheduler *scheduler, struct request *request, int64_t now_ns)
@@ -185,19 +220,19 @@ static bool wants_prefill(const struct request *request)
 static bool wants_decode(const struct request *request)
 {
     return request->finish == FINISH_NONE && request->n_planned >= request->n_prompt &&
-           request->n_planned < request->max_len - 1;
+           request->n_planned < request->max_len - 1 && !request->is_holding;
 }
 
 static void preempt(struct scheduler *scheduler, struct request *request)
 {
     leave_running(scheduler, request);
     request->state = REQUEST_WAITING;
-    TAILQ_INSERT_HEAD(&scheduler->waiting, request, link);
+    insert_before_equals(&scheduler->waiting, request);
     scheduler->stats.n_waiting++;
     scheduler->stats.n_preemptions++;
 }
 
-/* When the pool is dry, the youngest requests make way. The oldest fits alone, so it always advances.
+/* When the pool is dry, the last running requests make way. The first fits alone, so it always advances.
  * Returns false if that has to wait for the steps in flight, which hold the pages and may yet free some. */
 static bool grow_sequences(struct scheduler *scheduler)
 {
@@ -208,9 +243,9 @@ static bool grow_sequences(struct scheduler *scheduler)
         while (page_pool_n_idle(scheduler->pool) == 0) {
             if (scheduler->n_steps_in_flight > 0)
                 return false;
-            struct request *youngest = TAILQ_LAST(&scheduler->running, request_list);
-            preempt(scheduler, youngest);
-            if (youngest == request)
+            struct request *last = TAILQ_LAST(&scheduler->running, request_list);
+            preempt(scheduler, last);
+            if (last == request)
                 return true;
         }
         take_page(scheduler, request);
@@ -261,12 +296,12 @@ static bool has_room(const struct scheduler *scheduler, const struct request *re
 static void start(struct scheduler *scheduler, struct request *request, int32_t n_hits, int64_t now_ns)
 {
     leave_waiting(scheduler, request);
-    TAILQ_INSERT_TAIL(&scheduler->running, request, link);
+    insert_behind_equals(&scheduler->running, request);
     request->state = REQUEST_RUNNING;
     request->slot = scheduler->slots[scheduler->stats.n_running++];
     request->n_planned = n_hits * PAGE_TOKENS;
     request->n_mapped_pages = 0;
-    request->is_prefilled = false;
+    request->is_prefilled = request->is_holding = false;
     while (request->n_pages < n_hits)
         page_pool_ref(scheduler->pool, request->pages[request->n_pages++]);
     while (request->n_pages < n_pages_to_start(request))
@@ -276,9 +311,12 @@ static void start(struct scheduler *scheduler, struct request *request, int32_t 
         return;
     request->scheduled_ns = now_ns;
     request->n_cached_tokens = request->n_planned;
+    if (request->mask && request->max_len > request->n_prompt)
+        queue_mask(scheduler, request);
+    if (scheduler->limits.no_prefix_caching)
+        return;
     scheduler->stats.n_hit_tokens += (uint64_t)request->n_cached_tokens;
-    if (!scheduler->limits.no_prefix_caching)
-        scheduler->stats.n_queried_tokens += (uint64_t)request->n_prompt;
+    scheduler->stats.n_queried_tokens += (uint64_t)request->n_prompt;
 }
 
 /* Nobody overtakes a request that is short of pages, so a long one cannot starve. */
@@ -301,67 +339,7 @@ static void admit(struct scheduler *scheduler, int64_t now_ns)
     }
 }
 
-/* Planning: the token budget */
-
-struct budget {
-    int32_t n_tokens, n_marked_prompts;
-    const struct snapshots *snapshots;
-};
-
-static int32_t n_prompt_left(const struct chunk *chunk)
-{
-    return chunk->request->n_prompt - chunk_end(chunk);
-}
-
-/* Lengthens the chunks in turn, each to the end of its prompt, to its next snapshot or to the last page
- * boundary in reach. */
-static void spend(struct budget *budget, struct chunk *chunks, int32_t n_chunks)
-{
-    for (struct chunk *chunk = chunks; chunk < chunks + n_chunks; chunk++) {
-        int32_t n_rows = n_prompt_left(chunk);
-        if (budget->snapshots) {
-            int32_t stop = snapshots_next_stop(budget->snapshots, chunk->request, chunk->position);
-            n_rows = MIN(n_rows, stop - chunk_end(chunk));
-        }
-        if (n_rows > budget->n_tokens)
-            n_rows = budget->n_tokens / PAGE_TOKENS * PAGE_TOKENS;
-        bool starts = n_rows > 0 && chunk->n_rows == 0 && chunk->request->n_mapped_pages == 0;
-        if (starts && request_marks_prompt(chunk->request)) {
-            if (budget->n_marked_prompts == 0)
-                continue;
-            budget->n_marked_prompts--;
-        }
-        chunk->n_rows += n_rows;
-        budget->n_tokens -= n_rows;
-    }
-}
-
-static int compare_prompt_left(const void *a, const void *b)
-{
-    return n_prompt_left(a) - n_prompt_left(b);
-}
-
-/* Half the budget goes to the oldest prompts, so that none starves, and the rest to those nearest their end,
- * so that a short one never waits for a long one. Equal slices would make every prompt finish last.
- * Returns how many chunks got rows, and moves them to the front. */
-static int32_t share_budget(struct scheduler *scheduler, struct chunk *chunks, int32_t n_chunks)
-{
-    int32_t n_tokens = scheduler->limits.max_num_batched_tokens;
-    scheduler->rounds_up = !scheduler->rounds_up;
-    int32_t half = (n_tokens / PAGE_TOKENS + scheduler->rounds_up) / 2 * PAGE_TOKENS;
-
-    struct budget budget = {half, MAX_MARKED_PROMPTS, scheduler->snapshots};
-    spend(&budget, chunks, n_chunks);
-    qsort(chunks, (size_t)n_chunks, sizeof(*chunks), compare_prompt_left);
-    budget.n_tokens += n_tokens - half;
-    spend(&budget, chunks, n_chunks);
-
-    int32_t n_kept = 0;
-    for (int32_t i = 0; i < n_chunks; i++)
-        if (chunks[i].n_rows > 0)
-            chunks[n_kept++] = chunks[i];
-    return n_kept;
-}
+/* Planning: the step */
 
 static int32_t gather(const struct scheduler *scheduler, struct chunk *chunks,
                       bool (*wants)(const struct request *), int32_t n_rows)
@@ -395,18 +373,24 @@ bool scheduler_plan(struct scheduler *scheduler, struct step *step, int64_t now_
     step->n_decode = gather(scheduler, step->chunks, wants_decode, 1);
     struct chunk *prefill = step->chunks + step->n_decode;
     int32_t n_prompts = gather(scheduler, prefill, wants_prefill, 0);
-    step->n_chunks = step->n_decode + share_budget(scheduler, prefill, n_prompts);
+    scheduler->rounds_up = !scheduler->rounds_up;
+    step->n_chunks =
+        step->n_decode + budget_share(prefill, n_prompts, scheduler->limits.max_num_batched_tokens,
+                                      scheduler->rounds_up, scheduler->snapshots);
     if (step->n_chunks == 0)
         return false;
     for (int32_t i = step->n_decode; scheduler->snapshots && i < step->n_chunks; i++)
         plan_snapshots(scheduler, &step->chunks[i]);
 
-    for (const struct chunk *chunk = step->chunks; chunk < step->chunks + step->n_chunks; chunk++) {
+    for (struct chunk *chunk = step->chunks; chunk < step->chunks + step->n_chunks; chunk++) {
         struct request *request = chunk->request;
+        chunk->holds = request->mask && chunk_generates(chunk) && chunk_end(chunk) >= request->n_tokens;
+        request->is_holding = chunk->holds;
         request->n_planned = chunk_end(chunk);
         request->n_mapped_pages = request->n_pages;
         request->n_in_flight++;
     }
+    step->planned_ns = now_ns;
     scheduler->n_steps_in_flight++;
     return true;
 }
@@ -433,6 +417,20 @@ static void take_token(struct scheduler *scheduler, struct request *request,
         finish(scheduler, request, FINISH_STOP, NULL);
 }
 
+/* Takes the token that comes next, if one is wanted. */
+static void advance(struct scheduler *scheduler, struct request *request, const struct sample_result *sample,
+                    int64_t now_ns)
+{
+    if (request->n_tokens == request->n_prompt)
+        scheduler->stats.n_prompt_tokens += (uint64_t)request->n_prompt;
+    request->n_prefilled_tokens = request->n_prompt;
+    if (request->n_tokens < request->max_len)
+        take_token(scheduler, request, sample, now_ns);
+    if (request->n_tokens == request->max_len && request->finish == FINISH_NONE)
+        finish(scheduler, request, FINISH_LENGTH, NULL);
+    add_news(scheduler, request, now_ns);
+}
+
 static void take_results(struct scheduler *scheduler, const struct chunk *chunk, int64_t now_ns)
 {
     struct request *request = chunk->request;
@@ -454,16 +452,14 @@ static void take_results(struct scheduler *scheduler, const struct chunk *chunk,
             prefix_cache_insert(scheduler->cache, &request->keys[i], request->pages[i]);
         snapshots_release(scheduler->snapshots, request, true);
     }
-    if (chunk_end(chunk) < request->n_tokens) /* The next token is known: part of the prompt, or a replay. */
-        return;
-
-    if (request->n_tokens == request->n_prompt)
-        scheduler->stats.n_prompt_tokens += (uint64_t)request->n_prompt;
-    if (request->n_tokens < request->max_len)
-        take_token(scheduler, request, chunk->sample, now_ns);
-    if (request->n_tokens == request->max_len && request->finish == FINISH_NONE)
-        finish(scheduler, request, FINISH_LENGTH, NULL);
-    add_news(scheduler, request, now_ns);
+    if (!chunk_samples(chunk) && chunk_end(chunk) > request->n_prefilled_tokens) {
+        request->n_prefilled_tokens = chunk_end(chunk);
+        if (request->reports_progress)
+            add_news(scheduler, request, now_ns);
+    }
+    /* The next token may be known already: part of the prompt, or a replay. */
+    if (chunk_end(chunk) >= request->n_tokens && !chunk->holds)
+        advance(scheduler, request, chunk->sample, now_ns);
 }
 
 void scheduler_complete(struct scheduler *scheduler, const struct step *step, int64_t now_ns)
@@ -498,6 +494,71 @@ struct engine_stats scheduler_stats(const struct scheduler *scheduler)
     struct engine_stats stats = scheduler->stats;
     stats.n_used_pages = stats.n_pages - page_pool_n_idle(scheduler->pool);
     return stats;
+}
+
+/* Masks and draws */
+
+struct request *scheduler_take_mask(struct scheduler *scheduler)
+{
+    struct request *request = TAILQ_FIRST(&scheduler->queued_masks);
+    if (!request)
+        return NULL;
+    TAILQ_REMOVE(&scheduler->queued_masks, request, mask_link);
+    request->mask->state = MASK_FILLING;
+    scheduler->n_filling_masks++;
+    return request;
+}
+
+void scheduler_complete_mask(struct scheduler *scheduler, struct request *request, int status, int64_t now_ns)
+{
+    request->mask->state = MASK_READY;
+    scheduler->n_filling_masks--;
+    if (status < 0 && request->finish == FINISH_NONE) {
+        finish(scheduler, request, FINISH_ERROR, request->mask->error.message);
+        add_news(scheduler, request, now_ns);
+    }
+    collect(scheduler, request);
+}
+
+bool scheduler_has_queued_masks(const struct scheduler *scheduler)
+{
+    return !TAILQ_EMPTY(&scheduler->queued_masks);
+}
+
+bool scheduler_awaits_masks(const struct scheduler *scheduler)
+{
+    return scheduler_has_queued_masks(scheduler) || scheduler->n_filling_masks > 0;
+}
+
+bool scheduler_plan_draws(struct scheduler *scheduler, struct draws *draws)
+{
+    draws->n_draws = 0;
+    for (struct request *request = TAILQ_FIRST(&scheduler->running); request;
+         request = TAILQ_NEXT(request, link)) {
+        if (!request->is_holding || request->mask->state != MASK_READY || request->finish != FINISH_NONE)
+            continue;
+        request->is_holding = false;
+        request->mask->state = MASK_NONE;
+        request->n_in_flight++;
+        draws->requests[draws->n_draws++] = request;
+    }
+    scheduler->n_steps_in_flight += draws->n_draws > 0;
+    return draws->n_draws > 0;
+}
+
+/* Faulty logits have ended their request already, with the step that set them aside. */
+void scheduler_complete_draws(struct scheduler *scheduler, const struct draws *draws, int64_t now_ns)
+{
+    for (int32_t i = 0; i < draws->n_draws; i++) {
+        struct request *request = draws->requests[i];
+        if (request->finish == FINISH_NONE)
+            advance(scheduler, request, &draws->samples[i], now_ns);
+        if (request->finish == FINISH_NONE)
+            queue_mask(scheduler, request);
+        request->n_in_flight--;
+        collect(scheduler, request);
+    }
+    scheduler->n_steps_in_flight--;
 }
 
 /* The integrity check */

@@ -19,11 +19,24 @@ bool scheduler_add(struct scheduler *scheduler, struct request **requests, int32
 void scheduler_release(struct scheduler *scheduler, struct request *request);
 
 /* Fills in the next step, which may follow steps that are still in flight. False means that nothing can run
- * until one of those is completed or, if there are none, that there is no work. */
+ * until one of those is completed or, if there are none, until a request or a mask arrives. */
 bool scheduler_plan(struct scheduler *scheduler, struct step *step, int64_t now_ns);
 
 /* Takes in a step's results. Steps are completed in the order of their planning. */
 void scheduler_complete(struct scheduler *scheduler, const struct step *step, int64_t now_ns);
+
+/* A masked request's step sets its logits aside, and it gets no other row until its draw is planned.
+ * This plans the draws whose masks are ready, or returns false. They are completed in turn with the steps. */
+bool scheduler_plan_draws(struct scheduler *scheduler, struct draws *draws);
+void scheduler_complete_draws(struct scheduler *scheduler, const struct draws *draws, int64_t now_ns);
+
+/* Masks are filled elsewhere. The next request that needs one, or NULL, lives until it is given back with the
+ * status of request_fill_mask(). */
+struct request *scheduler_take_mask(struct scheduler *scheduler);
+void scheduler_complete_mask(struct scheduler *scheduler, struct request *request, int status,
+                             int64_t now_ns);
+bool scheduler_has_queued_masks(const struct scheduler *scheduler);
+bool scheduler_awaits_masks(const struct scheduler *scheduler); /* Queued or taken. */
 
 /* Ends every unfinished request with this error, which must outlive them.
  * The steps in flight must still be completed, but their results are not read. */
@@ -34,7 +47,7 @@ void scheduler_reset_prefix_cache(struct scheduler *scheduler);
 bool scheduler_has_news(const struct scheduler *scheduler);
 bool scheduler_poll(struct scheduler *scheduler, struct request_update *out);
 
-/* All but stalled_ns and failure. */
+/* All but stalled_ns, failure and the figures of struct step_meter. */
 struct engine_stats scheduler_stats(const struct scheduler *scheduler);
 
 /* For tests: every slot and page is accounted for, and none that a row will write is shared or cached. */

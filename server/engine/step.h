@@ -16,15 +16,26 @@ struct chunk {
     int32_t first_new_page;
     /* Snapshots, or NO_SNAPSHOT: the slot's state comes from one before the rows, and goes to one after. */
     int32_t restored, saved;
+    bool holds; /* The token after it needs a mask, so its logits are set aside for a draw. */
 
     /* From the runner, to be read once the step has run. */
     const struct sample_result *scores; /* [chunk_n_scored()]: of the tokens from position + 1 on. */
     const struct sample_result *sample; /* If chunk_samples(): of the token after the last row. */
+    struct chosen_lists lists;          /* If chunk_is_mapped() and its last row is sparse: of that row. */
 };
 
 struct step {
     struct chunk *chunks; /* Room for max_num_seqs. Decode rows, one a chunk, come before prefill. */
     int32_t n_decode, n_chunks;
+    int64_t planned_ns;
+};
+
+/* The next token of each of these requests, taken under its mask from the logits that a step set aside.
+ * Draws run between steps, and keep their requests as a step does. */
+struct draws {
+    struct request **requests;           /* Room for max_num_seqs. */
+    const struct sample_result *samples; /* To be read once they have run. */
+    int32_t n_draws;
 };
 
 static inline int32_t chunk_end(const struct chunk *chunk)
@@ -36,6 +47,17 @@ static inline int32_t chunk_end(const struct chunk *chunk)
 static inline bool chunk_samples(const struct chunk *chunk)
 {
     return chunk_end(chunk) >= chunk->request->n_prompt;
+}
+
+/* Whether it gives the logits of a token of the answer, known or new. */
+static inline bool chunk_generates(const struct chunk *chunk)
+{
+    return chunk_samples(chunk) && chunk_end(chunk) < chunk->request->max_len;
+}
+
+static inline bool chunk_is_mapped(const struct chunk *chunk)
+{
+    return chunk->request->map && chunk_generates(chunk);
 }
 
 static inline int32_t chunk_n_scored(const struct chunk *chunk)

@@ -73,6 +73,9 @@ static struct pass_buffers take_buffers(struct arena *arena, const struct model 
     else
         take_decoder_buffers(&buffers, arena, model, n_rows, limits->max_logit_rows);
     buffers.logits = take_rows(arena, limits->max_logit_rows, config->info.vocab_size, DTYPE_F32);
+    buffers.chosen = arena_take(arena, (size_t)limits->max_prefill_rows * config->attention.n_kv_heads *
+                                           config->info.selection.n_chosen * sizeof(int32_t));
+    buffers.kept_chosen = arena_take(arena, model_chosen_size_bytes(model, limits->max_decode_rows));
     buffers.workspace = arena_take(arena, workspace_bytes(model, batch_limits(limits)));
     return buffers;
 }
@@ -108,6 +111,17 @@ size_t model_state_size_bytes(const struct model *model)
     for (int32_t i = 0; i < model->config.n_layers; i++)
         size_bytes += state_size_bytes(&model->attention[i]);
     return size_bytes;
+}
+
+size_t model_chosen_size_bytes(const struct model *model, int32_t n_rows)
+{
+    const struct block_selection *selection = &model->config.info.selection;
+    return (size_t)selection->n_lists * n_rows * selection->n_chosen * sizeof(int32_t);
+}
+
+const int32_t *model_chosen(const struct model *model)
+{
+    return model->buffers.kept_chosen;
 }
 
 void model_copy_state(struct model *model, int32_t to_slot, int32_t from_slot)
@@ -211,7 +225,8 @@ static void run_gate(const struct model *model, const struct layer_weights *laye
     model->device->ops->gate(model->device, &gate);
 }
 
-static void run_attention(const struct model *model, const struct batch *batch, int32_t index)
+static void run_attention(const struct model *model, const struct batch *batch, int32_t index,
+                          int32_t *chosen)
 {
     struct device *device = model->device;
     const struct layer_weights *layer = &model->weights.layers[index];
@@ -231,6 +246,7 @@ static void run_attention(const struct model *model, const struct batch *batch, 
         .v_column = layer->v_column,
         .gate_column = layer->gate_column,
         .batch = *batch,
+        .chosen = chosen,
         .limits = batch_limits(&model->limits),
         .workspace = buffers->workspace,
     };
@@ -254,13 +270,30 @@ static void run_mlp(const struct model *model, const struct batch *batch, int32_
     project(device, batch, &layer->down, GEMM_PLAIN, buffers->gated, buffers->delta);
 }
 
+/* Keeps the lists of the layer that has just run, and returns where those of the next go. */
+static int32_t *keep_chosen(const struct model *model, const struct batch *batch,
+                            const struct watched_rows *watched, int32_t *kept)
+{
+    size_t n_heads = model->config.attention.n_kv_heads, n_chosen = model->config.info.selection.n_chosen;
+    if (batch->kind == ROWS_DECODE)
+        return kept + n_heads * batch->n_rows * n_chosen;
+    for (size_t head = 0; watched && head < n_heads; head++)
+        for (int32_t i = 0; i < watched->n_rows; i++, kept += n_chosen)
+            model->device->ops->copy(model->device, kept,
+                                     model->buffers.chosen +
+                                         (head * batch->n_rows + watched->rows[i]) * n_chosen,
+                                     n_chosen * sizeof(int32_t));
+    return kept;
+}
+
 void model_forward(struct model *model, const struct batch *batch, const int32_t *tokens,
-                   const int32_t *last_tokens)
+                   const int32_t *last_tokens, const struct watched_rows *watched)
 {
     const struct model_limits *limits = &model->limits;
     assert(model->memory && batch->max_len <= limits->max_len);
     assert(batch->n_rows <=
            (batch->kind == ROWS_DECODE ? limits->max_decode_rows : limits->max_prefill_rows));
+    assert(!watched || watched->n_rows <= limits->max_decode_rows);
     if (model->config.is_bdh) {
         bdh_forward(model, batch, tokens, last_tokens);
         return;
@@ -275,8 +308,11 @@ void model_forward(struct model *model, const struct batch *batch, const int32_t
         .scale = model->config.embed_scale,
     };
     model->device->ops->embed(model->device, &embed);
+    int32_t *kept = model->buffers.kept_chosen;
     for (int32_t i = 0; i < model->config.n_layers; i++) {
-        run_attention(model, batch, i);
+        run_attention(model, batch, i, batch->kind == ROWS_DECODE ? kept : model->buffers.chosen);
+        if (!model->config.hybrid.is_linear[i])
+            kept = keep_chosen(model, batch, watched, kept);
         run_mlp(model, batch, i);
     }
 }

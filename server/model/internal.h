@@ -10,6 +10,8 @@ struct pass_buffers {
     struct activations delta;   /* A sublayer's output, which the next norm adds to the residual. */
     struct activations logits;
     struct bdh_buffers bdh; /* In place of all but the residual and the logits. */
+    int32_t *chosen;        /* Of one layer of a prefill pass. */
+    int32_t *kept_chosen;   /* See model_chosen(). */
     void *workspace;
 };
 

@@ -51,6 +51,11 @@ struct block_selection {
     int32_t n_chosen;        /* ... and a list of so many between. */
 };
 
+static inline bool selection_is_sparse(const struct block_selection *selection, int32_t position)
+{
+    return selection->n_lists > 0 && position >= selection->first_sparse;
+}
+
 /* What the server needs to know. */
 struct model_info {
     int32_t vocab_size;
@@ -100,10 +105,21 @@ int model_reserve(struct model *model, const struct model_limits *limits, int32_
  * These calls only queue operations, chosen by their arguments alone, so a graph can capture them. Arrays are
  * device memory. A graph captured at some batch.max_len serves every batch that is no longer. */
 
+/* Rows of a prefill pass whose lists of blocks are to be kept: host memory, at most max_decode_rows. */
+struct watched_rows {
+    const int32_t *rows;
+    int32_t n_rows;
+};
+
 /* Runs every layer on the batch and appends its rows to their pages.
- * tokens [batch->n_rows] and last_tokens are those of struct embed_params. */
+ * tokens [batch->n_rows] and last_tokens are those of struct embed_params. `watched` may be NULL. */
 void model_forward(struct model *model, const struct batch *batch, const int32_t *tokens,
-                   const int32_t *last_tokens);
+                   const int32_t *last_tokens, const struct watched_rows *watched);
+
+/* The blocks that the last pass chose: [selection.n_lists][rows][selection.n_chosen], undefined for a dense
+ * row. A decode pass keeps all its rows, at no cost, and a prefill pass copies those that are watched. */
+const int32_t *model_chosen(const struct model *model);
+size_t model_chosen_size_bytes(const struct model *model, int32_t n_rows);
 
 /* The fp32 logits of rows[0 .. n_rows) of the last pass, which was of this kind. They are the caller's to
  * overwrite, and hold until the next model_logits(). It may be called again for other rows, or not at all. */

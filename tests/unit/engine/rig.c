@@ -21,8 +21,18 @@ static const char *const families[] = {
                    " \"scale_emb\": 1, \"scale_depth\": 1, \"dim_model_base\": 128",
     [RIG_BDH] = "\"model_type\": \"bdh\", \"n_layer\": 2, \"n_embd\": 32, \"n_head\": 2,"
                 " \"mlp_internal_dim_multiplier\": 2",
-    [RIG_NSA] = "\"model_type\": \"llama-nsa\", \"block_size\": 64, \"block_counts\": 2, \"window_size\": 48",
+    [RIG_NSA] = "\"model_type\": \"llama-nsa\", \"block_size\": 32, \"block_counts\": 5, \"window_size\": 48",
 };
+
+struct rig *rig_load(struct device *device, const char *folder, struct model_options options)
+{
+    struct rig *rig = test_calloc(1, sizeof(*rig));
+    rig->device = device;
+    sem_init(&rig->woken, 0, 0);
+    struct error err;
+    check(model_load(&rig->model, folder, device, &options, &err), &err);
+    return rig;
+}
 
 struct rig *rig_open(struct device *device, enum rig_model model)
 {
@@ -39,20 +49,15 @@ struct rig *rig_open(struct device *device, enum rig_model model)
             families[model], RIG_VOCAB_SIZE, RIG_MAX_LEN);
     fclose(file);
 
-    struct rig *rig = test_calloc(1, sizeof(*rig));
-    rig->device = device;
-    sem_init(&rig->woken, 0, 0);
     struct model_options options = {.dummy_weights = true};
     if (model == RIG_SPARSE || model == RIG_HYBRID) {
         options.attention = ATTENTION_INFLLM_V2;
         options.sparse_topk = 3;
         options.sparse_window = PAGE_TOKENS;
     }
-    struct error err;
-    int rc = model_load(&rig->model, folder, device, &options, &err);
+    struct rig *rig = rig_load(device, folder, options);
     unlink(path);
     rmdir(folder);
-    check(rc, &err);
     return rig;
 }
 
@@ -89,6 +94,39 @@ void rig_start(struct rig *rig, struct engine_limits limits)
     check(rig_try_start(rig, limits, &err), &err);
 }
 
+/* Masks */
+
+void rig_mask(uint64_t *hash, int32_t last_token, uint32_t *mask)
+{
+    *hash = draw_bits(*hash, (uint32_t)last_token);
+    for (uint32_t i = 0; i < CEIL_DIV(RIG_VOCAB_SIZE, 32); i++)
+        mask[i] |= (uint32_t)(draw_bits(*hash, i) & draw_bits(*hash, i) >> 32);
+}
+
+struct masker {
+    uint64_t hash;
+    sem_t *gate;
+};
+
+static int fill_mask(void *context, int32_t last_token, uint32_t *mask, struct error *err)
+{
+    (void)err;
+    struct masker *masker = context;
+    if (masker->gate)
+        sem_wait(masker->gate);
+    rig_mask(&masker->hash, last_token, mask);
+    return 0;
+}
+
+static struct mask_source new_mask_source(const struct job *job)
+{
+    struct masker *masker = malloc(sizeof(*masker));
+    if (!masker)
+        abort();
+    *masker = (struct masker){.gate = job->mask_gate};
+    return (struct mask_source){fill_mask, free, masker};
+}
+
 /* The client */
 
 static struct answer unanswered(const struct job *job)
@@ -109,10 +147,18 @@ int rig_try_submit(struct rig *rig, struct job *jobs, int32_t n_jobs, struct err
         params[i] = jobs[i].params;
         params[i].prompt = jobs[i].answer.tokens;
         params[i].user = &jobs[i];
+        if (jobs[i].is_choice)
+            params[i].prompt = params[i - 1].prompt;
+        if (jobs[i].is_masked)
+            params[i].mask = new_mask_source(&jobs[i]);
     }
     int rc = engine_submit(rig->engine, params, n_jobs, requests, err);
-    for (int32_t i = 0; rc == 0 && i < n_jobs; i++)
-        jobs[i].request = requests[i];
+    for (int32_t i = 0; i < n_jobs; i++) {
+        if (rc == 0)
+            jobs[i].request = requests[i];
+        else if (jobs[i].is_masked)
+            free(params[i].mask.context);
+    }
     return rc;
 }
 
@@ -139,6 +185,15 @@ static void store(struct job *job, int32_t position, const struct scored_tokens 
     }
 }
 
+static void store_blocks(uint8_t *reads, const struct token_blocks *token)
+{
+    assert_in_range(token->n_blocks, 1, RIG_MAX_BLOCKS);
+    memset(reads, RIG_ALWAYS_READ, (size_t)token->n_first);
+    memset(reads + token->n_blocks - token->n_last, RIG_ALWAYS_READ, (size_t)token->n_last);
+    for (int32_t i = 0; i < token->n_chosen; i++)
+        reads[token->chosen[i].block] = token->chosen[i].count;
+}
+
 static void read_updates(struct rig *rig)
 {
     sem_wait(&rig->woken);
@@ -147,6 +202,8 @@ static void read_updates(struct rig *rig)
         assert_ptr_equal(update.request, job->request);
         store(job, 1, &update.prompt);
         store(job, job->answer.n_tokens, &update.output);
+        for (int32_t i = 0; job->params.maps_blocks && i < update.output.n_tokens; i++)
+            store_blocks(job->answer.reads[job->answer.n_tokens + i], &update.blocks[i]);
         job->answer.n_tokens += update.output.n_tokens;
         job->answer.finish = update.finish;
         job->last_update = update;
@@ -196,11 +253,14 @@ struct sequence {
     _Alignas(16) uint32_t token_counts[RIG_VOCAB_SIZE];
     int32_t tokens[RIG_MAX_LEN], counting[RIG_MAX_LEN], zeros[RIG_MAX_LEN];
     int32_t cu_seqlens[2], last_token;
+    struct token_bias biases[RIG_VOCAB_SIZE];
+    uint32_t mask[CEIL_DIV(RIG_VOCAB_SIZE, 32)];
 };
 
 struct reference {
     struct rig *rig;
     struct sequence host, *device;
+    uint64_t mask_hash;
 };
 
 static void push(struct reference *reference)
@@ -236,8 +296,47 @@ static void forward(struct reference *reference, const struct answer *answer, in
                           .row_slots = sequence->zeros,
                           .page_table = sequence->counting,
                           .page_table_stride = N_PAGES};
-    model_forward(reference->rig->model, &batch, sequence->tokens + position, &sequence->last_token);
+    model_forward(reference->rig->model, &batch, sequence->tokens + position, &sequence->last_token,
+                  &(struct watched_rows){&(int32_t){n_rows - 1}, 1});
     pull(reference);
+}
+
+/* Of the last row of the last pass, which is at this position. */
+static void count_reads(struct reference *reference, uint8_t *reads, int32_t position)
+{
+    const struct rig *rig = reference->rig;
+    const struct block_selection *selection = &model_info(rig->model)->selection;
+    bool is_sparse = selection_is_sparse(selection, position);
+    int32_t own = position / selection->block_tokens, chosen[RIG_MAX_BLOCKS];
+    for (int32_t block = 0; block <= own; block++)
+        if (!is_sparse || block < selection->n_first || block > own - selection->n_last)
+            reads[block] = RIG_ALWAYS_READ;
+    if (!is_sparse)
+        return;
+    assert_in_range(selection->n_lists * selection->n_chosen, 1, RIG_MAX_BLOCKS);
+    rig->device->ops->download(rig->device, chosen, model_chosen(rig->model),
+                               model_chosen_size_bytes(rig->model, 1));
+    pull(reference);
+    for (int32_t i = 0; i < selection->n_lists * selection->n_chosen; i++)
+        reads[chosen[i]]++;
+}
+
+static void constrain(struct reference *reference, const struct job *job, const struct answer *answer,
+                      int32_t position)
+{
+    const struct request_params *params = &job->params;
+    struct sequence *host = &reference->host;
+    memset(host->mask, job->is_masked ? 0 : 0xff, sizeof(host->mask));
+    if (job->is_masked)
+        rig_mask(&reference->mask_hash, position > params->n_prompt ? answer->tokens[position - 1] : -1,
+                 host->mask);
+    for (int32_t i = 0; position < params->n_prompt + params->min_tokens && i < params->n_stop_tokens; i++)
+        host->mask[params->stop_tokens[i] / 32] &= ~(1u << params->stop_tokens[i] % 32);
+    for (int32_t i = 0; i < params->n_biases; i++)
+        host->biases[i] = params->biases[i];
+    host->row.mask = reference->device->mask;
+    host->row.biases = reference->device->biases;
+    host->row.n_biases = params->n_biases;
 }
 
 /* Scores the answer's token at this position from a row of the last pass, choosing it first if it is new. */
@@ -258,6 +357,8 @@ static void pick(struct reference *reference, const struct job *job, struct answ
                                               .repetition_penalty = sampling->repetition_penalty,
                                               .frequency_penalty = sampling->frequency_penalty,
                                               .presence_penalty = sampling->presence_penalty};
+    if (!is_known)
+        constrain(reference, job, answer, position);
     push(reference);
     struct sequence *sequence = reference->device;
     struct sample_params params = {
@@ -310,6 +411,14 @@ struct answer rig_reference(struct rig *rig, const struct job *job)
     answer.finish = FINISH_LENGTH;
     for (int32_t position = n_prompt; position < answer.n_tokens; position++) {
         pick(&reference, job, &answer, position, position == n_prompt ? n_prompt - 1 : 0);
+        if (job->params.maps_blocks)
+            count_reads(&reference, answer.reads[position], position - 1);
+        for (int32_t i = 0; i < job->params.n_stop_tokens; i++) {
+            if (answer.tokens[position] == job->params.stop_tokens[i]) {
+                answer.n_tokens = position + 1;
+                answer.finish = FINISH_STOP;
+            }
+        }
         forward(&reference, &answer, position, 1);
     }
     rig->device->ops->free(rig->device, reference.device);

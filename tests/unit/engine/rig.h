@@ -5,7 +5,8 @@
 #include "server/engine/engine.h"
 #include "server/model/model.h"
 
-enum { RIG_VOCAB_SIZE = 300, RIG_MAX_LEN = 512, RIG_MAX_TOP = 3 };
+enum { RIG_VOCAB_SIZE = 300, RIG_MAX_LEN = 512, RIG_MAX_TOP = 3, RIG_MAX_BLOCKS = 16 };
+enum { RIG_ALWAYS_READ = 255 };
 
 struct rig {
     struct device *device;
@@ -21,11 +22,15 @@ struct answer {
     int32_t tokens[RIG_MAX_LEN];
     float logprobs[RIG_MAX_LEN];
     struct top_logprob top[RIG_MAX_LEN][RIG_MAX_TOP];
+    uint8_t reads[RIG_MAX_LEN][RIG_MAX_BLOCKS]; /* The lists that chose a block, or RIG_ALWAYS_READ. */
 };
 
 struct job {
     struct request_params params;
-    uint64_t topic; /* Prompts on one topic share their tokens. */
+    uint64_t topic;   /* Prompts on one topic share their tokens. */
+    bool is_choice;   /* Of the same prompt as the job before it. */
+    bool is_masked;   /* By rig_mask(), in place of params.mask. */
+    sem_t *mask_gate; /* Optional: each such mask waits for it. */
 
     struct request *request; /* NULL once it is released. */
     struct answer answer;
@@ -37,6 +42,7 @@ enum rig_model { RIG_DENSE, RIG_SPARSE, RIG_HYBRID, RIG_BDH, RIG_NSA };
 
 /* Takes over the device. Sparse attention starts at position 256. */
 struct rig *rig_open(struct device *device, enum rig_model model);
+struct rig *rig_load(struct device *device, const char *folder, struct model_options options);
 void rig_close(struct rig *rig);
 
 int rig_try_start(struct rig *rig, struct engine_limits limits,
@@ -52,6 +58,9 @@ void rig_run(struct rig *rig, struct job *jobs, int32_t n_jobs);
 
 /* Waits until the engine holds no request, and checks that it then holds no page. */
 struct engine_stats rig_await_idle(struct rig *rig);
+
+/* Allows about a quarter of the tokens, by a hash that each token of the answer is folded into. */
+void rig_mask(uint64_t *hash, int32_t last_token, uint32_t *mask);
 
 /* The job's answer from the model alone, with no engine: one pass for the prompt, then one for each token. */
 struct answer rig_reference(struct rig *rig, const struct job *job);

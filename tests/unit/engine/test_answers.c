@@ -20,25 +20,37 @@
                  .frequency_penalty = 0.7f,                                                                  \
                  .presence_penalty = 0.4f}
 
+#define BIASED .biases = (const struct token_bias[]){{290, 2}, {17, 3}, {5, -100}}, .n_biases = 3
+/* It would stop at once if it could. */
+#define STOPS_AFTER(n)                                                                                       \
+    .min_tokens = (n), .stop_tokens = (const int32_t[]){40, 41, 42, 43}, .n_stop_tokens = 4,                 \
+    .biases = (const struct token_bias[]){{40, 99}, {41, 99}, {42, 99}, {43, 99}}, .n_biases = 4
+
 /* Prompts end on both sides of page boundaries, and answers cross them and the start of sparse attention. */
 static const struct {
     uint64_t topic;
     struct request_params params;
+    bool is_masked;
 } cases[] = {
-    {1, {.n_prompt = 1, .max_tokens = 140, REPETITION}},
-    {2, {.n_prompt = 63, .max_tokens = 90, FREQUENCY, .n_top_logprobs = 1}},
-    {2, {.n_prompt = 64, .max_tokens = 80, REPETITION, .score_prompt = true}},
-    {2, {.n_prompt = 65, .max_tokens = 70, RANDOM(1), .n_top_logprobs = RIG_MAX_TOP}},
-    {3, {.n_prompt = 185, .max_tokens = 80, FREQUENCY}},
-    {3, {.n_prompt = 321, .max_tokens = 5, GREEDY, .n_top_logprobs = 2}},
-    {3, {.n_prompt = 300, .max_tokens = 0, GREEDY, .n_top_logprobs = 2, .score_prompt = true}},
-    {4, {.n_prompt = 1, .max_tokens = 0, GREEDY, .score_prompt = true}},
-    {5, {.n_prompt = 2, .max_tokens = 1, RANDOM(2), .score_prompt = true}},
-    {6, {.n_prompt = RIG_MAX_LEN - 7, .max_tokens = 100, RANDOM(3)}},
-    {6, {.n_prompt = RIG_MAX_LEN, .max_tokens = 1, GREEDY}},
+    {1, {.n_prompt = 1, .max_tokens = 140, REPETITION}, false},
+    {2, {.n_prompt = 63, .max_tokens = 90, FREQUENCY, .n_top_logprobs = 1}, false},
+    {2, {.n_prompt = 64, .max_tokens = 80, REPETITION, .score_prompt = true}, false},
+    {2, {.n_prompt = 65, .max_tokens = 70, RANDOM(1), .n_top_logprobs = RIG_MAX_TOP}, false},
+    {3, {.n_prompt = 185, .max_tokens = 80, FREQUENCY, .maps_blocks = true}, false},
+    {3, {.n_prompt = 321, .max_tokens = 5, GREEDY, .n_top_logprobs = 2, .maps_blocks = true}, false},
+    {3, {.n_prompt = 300, .max_tokens = 0, GREEDY, .n_top_logprobs = 2, .score_prompt = true}, false},
+    {3, {.n_prompt = 310, .max_tokens = 20, RANDOM(4), BIASED, .maps_blocks = true}, true},
+    {7, {.n_prompt = 50, .max_tokens = 90, FREQUENCY, .n_top_logprobs = 2, .score_prompt = true}, true},
+    {7, {.n_prompt = 60, .max_tokens = 90, GREEDY, STOPS_AFTER(9), .reports_progress = true}, false},
+    {8, {.n_prompt = 120, .max_tokens = 90, GREEDY, STOPS_AFTER(12)}, true},
+    {8, {.n_prompt = 130, .max_tokens = 0, GREEDY, .score_prompt = true, .reports_progress = true}, true},
+    {4, {.n_prompt = 1, .max_tokens = 0, GREEDY, .score_prompt = true}, false},
+    {5, {.n_prompt = 2, .max_tokens = 1, RANDOM(2), .score_prompt = true}, false},
+    {6, {.n_prompt = RIG_MAX_LEN - 7, .max_tokens = 100, RANDOM(3)}, false},
+    {6, {.n_prompt = RIG_MAX_LEN, .max_tokens = 1, GREEDY}, false},
 };
 
-enum { N_CASES = ARRAY_LEN(cases), N_JOBS = 4 * N_CASES };
+enum { N_CASES = ARRAY_LEN(cases), N_JOBS = 3 * N_CASES };
 
 static bool defers;
 static enum rig_model model;
@@ -65,7 +77,9 @@ static int set_up(void **state __attribute__((unused)))
 {
     rig = rig_open(open_device(), model);
     for (int32_t i = 0; i < N_JOBS; i++)
-        jobs[i] = (struct job){.topic = cases[i % N_CASES].topic, .params = cases[i % N_CASES].params};
+        jobs[i] = (struct job){.topic = cases[i % N_CASES].topic,
+                               .params = cases[i % N_CASES].params,
+                               .is_masked = cases[i % N_CASES].is_masked};
     for (int32_t i = 0; i < N_CASES; i++)
         expected[i] = rig_reference(rig, &jobs[i]);
     return 0;

@@ -109,6 +109,10 @@ TEST(one_bad_request_refuses_its_whole_group)
 {
     rig_start(rig, small);
     const int32_t zeros[RIG_MAX_LEN + 1] = {0}, negative[] = {-1}, beyond[] = {RIG_VOCAB_SIZE};
+    const struct token_bias biases[] = {{7, 1}, {3, 1}, {7, 2}, {RIG_VOCAB_SIZE, 1}};
+    int32_t all[RIG_VOCAB_SIZE];
+    for (int32_t i = 0; i < RIG_VOCAB_SIZE; i++)
+        all[i] = i;
     const struct {
         struct request_params params;
         int code;
@@ -120,6 +124,18 @@ TEST(one_bad_request_refuses_its_whole_group)
         {{.prompt = zeros, .n_prompt = 1, .stop_tokens = beyond, .n_stop_tokens = 1}, EINVAL, "stop tokens"},
         {{.prompt = zeros, .n_prompt = 1, .max_tokens = -1}, EINVAL, "max_tokens"},
         {{.prompt = zeros, .n_prompt = 1, .n_top_logprobs = MAX_TOP_LOGPROBS + 1}, EINVAL, "logprobs"},
+        {{.prompt = zeros, .n_prompt = 1, .min_tokens = -1}, EINVAL, "min_tokens"},
+        {{.prompt = zeros, .n_prompt = 1, .n_biases = MAX_TOKEN_BIASES + 1}, EINVAL, "at most 1024"},
+        {{.prompt = zeros, .n_prompt = 1, .biases = biases, .n_biases = 3}, EINVAL, "token 7 has two"},
+        {{.prompt = zeros, .n_prompt = 1, .biases = biases, .n_biases = 4}, EINVAL, "token 300 has a bias"},
+        {{.prompt = all,
+          .n_prompt = 1,
+          .max_tokens = 1,
+          .stop_tokens = all,
+          .n_stop_tokens = RIG_VOCAB_SIZE,
+          .min_tokens = 1},
+         EINVAL,
+         "every token"},
     };
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
         struct request_params group[] = {{.prompt = zeros, .n_prompt = 1}, cases[i].params};
@@ -168,6 +184,97 @@ TEST(a_stalled_device_shows_and_a_broken_one_fails_every_request)
     }
     assert_string_equal(rig_await_idle(rig).failure, jobs[0].error);
     assert_int_equal(rig_try_submit(rig, jobs, 1, &(struct error){0}), -EIO);
+}
+
+TEST(choices_compute_their_prompt_once_with_or_without_the_cache)
+{
+    struct job jobs[] = {greedy(1, 200, 5), greedy(1, 200, 5), greedy(1, 200, 5)};
+    struct answer expected[ARRAY_LEN(jobs)];
+    for (size_t i = 0; i < ARRAY_LEN(jobs); i++) {
+        jobs[i].is_choice = i > 0;
+        jobs[i].params.sampling = (struct sampling){i, .temperature = 1, .top_p = 1, .repetition_penalty = 1};
+        expected[i] = rig_reference(rig, &jobs[i]);
+    }
+    for (int caches = 0; caches <= 1; caches++) {
+        struct engine_limits limits = small;
+        limits.no_prefix_caching = !caches;
+        rig_start(rig, limits);
+        rig_run(rig, jobs, 3);
+        struct engine_stats stats = rig_await_idle(rig);
+        assert_int_equal(stats.step_rows.sum, 200 + 2 * (200 % PAGE_TOKENS) + 3 * 4);
+        assert_int_equal(stats.n_hit_tokens, caches ? 2 * 192 : 0);
+        for (size_t i = 0; i < ARRAY_LEN(jobs); i++)
+            assert_memory_equal(&jobs[i].answer, &expected[i], sizeof(expected[i]));
+        rig_run(rig, jobs, 3);
+        assert_int_equal(jobs[0].last_update.n_cached_tokens, caches ? 192 : 0);
+    }
+}
+
+TEST(a_reset_forgets_pages_and_snapshots_and_spares_running_requests)
+{
+    rig_close(rig);
+    rig = rig_open(deferred_device_open(), RIG_HYBRID);
+    struct job job = greedy(1, 200, 10);
+    const struct answer expected = rig_reference(rig, &job);
+    rig_start(rig, small);
+    rig_run(rig, &job, 1);
+    stall_after(2, &job, 1);
+    engine_reset_prefix_cache(rig->engine);
+    deferred_device_allow(rig->device, -1);
+    rig_await_end(rig, &job, 1);
+    assert_int_equal(job.last_update.n_cached_tokens, 192);
+    assert_memory_equal(&job.answer, &expected, sizeof(expected));
+    rig_run(rig, &job, 1);
+    assert_int_equal(job.last_update.n_cached_tokens, 0);
+}
+
+TEST(progress_comes_with_each_chunk_and_only_when_asked_for)
+{
+    rig_start(rig, small);
+    for (int reports = 0; reports <= 1; reports++) {
+        struct job job = greedy(1, 200, 1);
+        job.params.reports_progress = reports;
+        job.params.score_prompt = true;
+        for (int32_t n_steps = 1; n_steps <= 3; n_steps++) {
+            deferred_device_allow(rig->device, 1);
+            if (n_steps == 1)
+                rig_submit(rig, &job, 1);
+            deferred_device_await_stall(rig->device);
+            struct request_update update = {0};
+            assert_int_equal(engine_poll(rig->engine, &update), reports);
+            assert_int_equal(update.n_prefilled_tokens, reports * n_steps * PAGE_TOKENS);
+            assert_int_equal(update.prompt.n_tokens + update.output.n_tokens, 0);
+        }
+        deferred_device_allow(rig->device, -1);
+        rig_await_end(rig, &job, 1);
+        assert_int_equal(job.last_update.n_prefilled_tokens, 200);
+        assert_int_equal(job.last_update.prompt.n_tokens, 199);
+    }
+}
+
+TEST(steps_and_blocks_are_counted)
+{
+    enum { FIRST_SPARSE = 256, N_PER_SPARSE_ROW = 4 };
+    rig_close(rig);
+    rig = rig_open(deferred_device_open(), RIG_SPARSE);
+    rig_start(rig, (struct engine_limits){
+                       .max_num_seqs = 1, .max_num_batched_tokens = 192, .kv_cache_tokens = 512});
+    struct job job = greedy(1, 430, 31);
+    rig_run(rig, &job, 1);
+    struct engine_stats stats = rig_await_idle(rig);
+    uint64_t n_dense = 0, n_read = 0, n_timed = 0;
+    for (uint64_t position = 0; position < 460; position++) {
+        n_dense += position / PAGE_TOKENS + 1;
+        n_read += position < FIRST_SPARSE ? position / PAGE_TOKENS + 1 : N_PER_SPARSE_ROW;
+    }
+    assert_int_equal(stats.n_dense_blocks, n_dense);
+    assert_int_equal(stats.n_read_blocks, n_read);
+    const struct step_histogram rows = {.counts = {[0] = 30, [6] = 1, [8] = 2}, .sum = 460};
+    assert_memory_equal(&stats.step_rows, &rows, sizeof(rows));
+    for (int i = 0; i < N_STEP_BUCKETS; i++)
+        n_timed += stats.step_time.counts[i];
+    assert_int_equal(n_timed, 33);
+    assert_true(stats.step_time.sum > 0);
 }
 
 TEST(a_broken_device_fails_the_warm_up)
@@ -228,6 +335,10 @@ int main(void)
         RIGGED(one_bad_request_refuses_its_whole_group),
         RIGGED(faulty_logits_fail_one_request_and_leave_nothing_cached),
         RIGGED(a_stalled_device_shows_and_a_broken_one_fails_every_request),
+        RIGGED(choices_compute_their_prompt_once_with_or_without_the_cache),
+        RIGGED(a_reset_forgets_pages_and_snapshots_and_spares_running_requests),
+        RIGGED(progress_comes_with_each_chunk_and_only_when_asked_for),
+        RIGGED(steps_and_blocks_are_counted),
         RIGGED(a_broken_device_fails_the_warm_up),
         RIGGED(the_pool_takes_what_the_utilization_leaves),
         RIGGED(the_context_is_cut_to_the_pool),

@@ -1,165 +1,11 @@
-/* The scheduler alone, with a toy in the device's place. A token's cache entry is a hash of the entry before
- * it, read through the page table, so a wrong, stale or shared page changes all that follows. */
+/* The scheduler alone: each policy, and then random events. */
 #include <stdlib.h>
 
 #include "kernels/draw.h"
-#include "server/engine/scheduler.h"
+#include "tests/unit/engine/toy.h"
 #include "tests/unit/test.h"
 
-enum { MAX_SEQS = 24, MAX_PAGES = 64, MAX_BUDGET = 8 * PAGE_TOKENS, VOCAB_SIZE = 50, DEPTH = 2 };
-enum { MAX_LEN = MAX_PAGES * PAGE_TOKENS, MAX_SNAPSHOTS = 12, FAULTY_SEED = 666 };
-
-struct toy {
-    struct engine_limits limits;
-    struct scheduler *scheduler;
-    struct step steps[DEPTH];
-    struct chunk chunks[DEPTH][MAX_SEQS];
-    int32_t n_planned, n_completed;
-    int32_t n_prefill_rows;
-
-    uint64_t entries[MAX_PAGES][PAGE_TOKENS];
-    int32_t page_table[MAX_SEQS][MAX_PAGES];
-    int32_t last_tokens[MAX_SEQS];
-    uint64_t states[MAX_SEQS], snapshots[MAX_SNAPSHOTS]; /* A recurrent state is the last entry. */
-    struct sample_result results[MAX_SEQS + MAX_BUDGET];
-};
-
-static struct toy *toy_with_state(int32_t n_seqs, int32_t n_pages, int32_t budget, int32_t n_snapshots)
-{
-    struct toy *toy = test_calloc(1, sizeof(*toy));
-    toy->limits = (struct engine_limits){.max_model_len = n_pages * PAGE_TOKENS,
-                                         .max_num_seqs = n_seqs,
-                                         .max_num_batched_tokens = budget,
-                                         .max_queue = 4,
-                                         .kv_cache_tokens = n_pages * PAGE_TOKENS,
-                                         .n_snapshots = n_snapshots};
-    toy->scheduler = scheduler_new(&toy->limits);
-    for (int32_t i = 0; i < DEPTH; i++)
-        toy->steps[i].chunks = toy->chunks[i];
-    return toy;
-}
-
-static struct toy *toy_new(int32_t n_seqs, int32_t n_pages, int32_t budget)
-{
-    return toy_with_state(n_seqs, n_pages, budget, 0);
-}
-
-static void toy_free(struct toy *toy)
-{
-    struct engine_stats stats = scheduler_stats(toy->scheduler);
-    assert_int_equal(stats.n_waiting + stats.n_running + stats.n_used_pages, 0);
-    scheduler_free(toy->scheduler);
-    test_free(toy);
-}
-
-static uint64_t *entry_at(struct toy *toy, int32_t slot, int32_t position)
-{
-    return &toy->entries[toy->page_table[slot][position / PAGE_TOKENS]][position % PAGE_TOKENS];
-}
-
-static struct sample_result result_of(uint64_t entry)
-{
-    return (struct sample_result){.token = (int32_t)(entry % VOCAB_SIZE), .logprob = -(float)(entry >> 44)};
-}
-
-/* Returns the results that it used. */
-static int32_t run_chunk(struct toy *toy, struct chunk *chunk, struct sample_result *results)
-{
-    const struct request *request = chunk->request;
-    int32_t slot = request->slot, n_results = 0;
-    for (int32_t i = chunk->first_new_page; i < request->n_pages; i++)
-        toy->page_table[slot][i] = request->pages[i];
-    uint64_t entry = 0;
-    for (int32_t position = PAGE_TOKENS - 1; position < chunk->position - 1; position += PAGE_TOKENS)
-        assert_true(*entry_at(toy, slot, position + 1) ==
-                    draw_bits(*entry_at(toy, slot, position), (uint32_t)request->tokens[position + 1]));
-    if (chunk->position > 0)
-        entry = *entry_at(toy, slot, chunk->position - 1);
-    if (chunk->restored != NO_SNAPSHOT)
-        toy->states[slot] = toy->snapshots[chunk->restored];
-    if (toy->limits.n_snapshots > 0 && chunk->position > 0)
-        assert_true(toy->states[slot] == entry);
-
-    chunk->scores = results;
-    for (int32_t position = chunk->position; position < chunk_end(chunk); position++) {
-        int32_t token = position < request->n_prompt ? request->tokens[position] : toy->last_tokens[slot];
-        entry = *entry_at(toy, slot, position) = draw_bits(entry, (uint32_t)token);
-        if (n_results < chunk_n_scored(chunk))
-            results[n_results++] = result_of(entry);
-    }
-    toy->states[slot] = entry;
-    if (chunk->saved != NO_SNAPSHOT)
-        toy->snapshots[chunk->saved] = entry;
-    if (chunk_samples(chunk)) {
-        struct sample_result *sample = &results[n_results++];
-        *sample = result_of(entry);
-        sample->faulty = request->sampling.seed == FAULTY_SEED;
-        bool is_replay = chunk_end(chunk) < request->n_tokens;
-        toy->last_tokens[slot] = is_replay ? request->tokens[chunk_end(chunk)] : sample->token;
-        chunk->sample = sample;
-    }
-    return n_results;
-}
-
-static void check_plan(struct toy *toy, const struct step *step)
-{
-    int32_t n_rows = 0, n_marked = 0;
-    for (int32_t i = 0; i < step->n_chunks; i++) {
-        const struct chunk *chunk = &step->chunks[i];
-        assert_int_equal(i < step->n_decode, chunk->position >= chunk->request->n_prompt);
-        assert_in_range(chunk_end(chunk), chunk->position + 1, chunk->request->n_pages * PAGE_TOKENS);
-        if (i < step->n_decode)
-            continue;
-        assert_int_equal(chunk->position % PAGE_TOKENS, 0);
-        n_rows += chunk->n_rows;
-        n_marked += chunk->first_new_page == 0 && request_marks_prompt(chunk->request);
-    }
-    assert_in_range(n_rows, 0, toy->limits.max_num_batched_tokens);
-    assert_in_range(n_marked, 0, MAX_MARKED_PROMPTS);
-    toy->n_prefill_rows += n_rows;
-}
-
-static bool plan(struct toy *toy)
-{
-    struct step *step = &toy->steps[toy->n_planned % DEPTH];
-    if (toy->n_planned - toy->n_completed == DEPTH || !scheduler_plan(toy->scheduler, step, 1))
-        return false;
-    check_plan(toy, step);
-    toy->n_planned++;
-    return true;
-}
-
-/* The step runs as late as it can, so that a page which was freed too early has been reused by then. */
-static bool complete(struct toy *toy)
-{
-    if (toy->n_completed == toy->n_planned)
-        return false;
-    struct step *step = &toy->steps[toy->n_completed++ % DEPTH];
-    for (int32_t i = 0, n_results = 0; i < step->n_chunks; i++)
-        n_results += run_chunk(toy, &step->chunks[i], toy->results + n_results);
-    scheduler_complete(toy->scheduler, step, 1);
-    return true;
-}
-
-/* One turn of the engine's loop. */
-static bool advance(struct toy *toy)
-{
-    bool has_moved = plan(toy) || complete(toy);
-    assert_true(scheduler_is_sound(toy->scheduler));
-    return has_moved;
-}
-
-static void drain(struct toy *toy)
-{
-    while (advance(toy))
-        continue;
-}
-
-static void run_until_finished(struct toy *toy, const struct request *request)
-{
-    while (request->finish == FINISH_NONE)
-        assert_true(advance(toy));
-}
+static const struct model_info info = {.vocab_size = VOCAB_SIZE};
 
 /* Prompts on one topic share their tokens. */
 static struct request *new_request(struct toy *toy, uint64_t topic, struct request_params params)
@@ -172,7 +18,7 @@ static struct request *new_request(struct toy *toy, uint64_t topic, struct reque
         params.sampling.repetition_penalty = 1;
     struct request *request;
     struct error err;
-    assert_int_equal(request_new(&request, &params, &toy->limits, VOCAB_SIZE, &err), 0);
+    assert_int_equal(request_new(&request, &params, NULL, &toy->limits, &info, &err), 0);
     return request;
 }
 
@@ -196,10 +42,10 @@ static void check_and_release(struct toy *toy, struct request *request)
     for (int32_t i = 1; i <= last && request->finish != FINISH_ERROR; i++) {
         entry = draw_bits(entry, (uint32_t)request->tokens[i - 1]);
         if (i >= request->first_scored)
-            assert_true(request->logprobs[i - request->first_scored] == result_of(entry).logprob);
+            assert_true(request->logprobs[i - request->first_scored] == toy_result_of(entry).logprob);
         if (i < request->n_prompt)
             continue;
-        assert_int_equal(request->tokens[i], result_of(entry).token);
+        assert_int_equal(request->tokens[i], toy_result_of(entry).token);
         assert_int_equal(request_stops_at(request, request->tokens[i]),
                          i == last && request->finish == FINISH_STOP);
     }
@@ -212,7 +58,7 @@ static void check_and_release(struct toy *toy, struct request *request)
 static int32_t n_cached_alone(struct toy *toy, uint64_t topic, struct request_params params)
 {
     struct request *request = add_with(toy, topic, params);
-    drain(toy);
+    toy_drain(toy);
     int32_t n_cached = request->n_cached_tokens;
     check_and_release(toy, request);
     return n_cached;
@@ -229,9 +75,9 @@ TEST(a_group_is_queued_whole_or_not_at_all)
     assert_true(scheduler_add(toy->scheduler, requests, 4, 1));
     assert_false(scheduler_add(toy->scheduler, requests + 4, 3, 1));
     assert_int_equal(scheduler_stats(toy->scheduler).n_waiting, 4);
-    run_until_finished(toy, requests[0]);
+    toy_finish(toy, requests[0]);
     assert_true(scheduler_add(toy->scheduler, requests + 4, 3, 1));
-    drain(toy);
+    toy_drain(toy);
     for (size_t i = 0; i < ARRAY_LEN(requests); i++)
         check_and_release(toy, requests[i]);
     toy_free(toy);
@@ -243,13 +89,13 @@ TEST(a_long_prefill_holds_up_neither_a_short_one_nor_a_stream)
         struct toy *toy = toy_new(4, MAX_PAGES, budget);
         struct request *stream = add(toy, 1, 5, 200), *book = add(toy, 2, 3000, 1);
         while (toy->n_completed < 3)
-            advance(toy);
+            toy_advance(toy);
         struct request *note = add(toy, 2, 100, 1); /* Its one shared page is not worth waiting for. */
-        run_until_finished(toy, note);
+        toy_finish(toy, note);
         assert_in_range(toy->n_completed, 4, 3 + DEPTH + 4);
-        run_until_finished(toy, book);
+        toy_finish(toy, book);
         assert_in_range(stream->n_tokens - stream->n_prompt, toy->n_completed - 1, toy->n_completed);
-        drain(toy);
+        toy_drain(toy);
         check_and_release(toy, stream);
         check_and_release(toy, book);
         check_and_release(toy, note);
@@ -262,14 +108,14 @@ TEST(endless_short_prompts_do_not_starve_a_long_one)
     struct toy *toy = toy_new(4, MAX_PAGES, PAGE_TOKENS);
     struct request *book = add(toy, 0, 20 * PAGE_TOKENS, 1), *note = add(toy, 1, PAGE_TOKENS, 1);
     while (book->finish == FINISH_NONE) {
-        assert_true(plan(toy) && complete(toy));
+        assert_true(toy_plan(toy) && toy_complete(toy));
         if (note->finish != FINISH_NONE) {
             check_and_release(toy, note);
             note = add(toy, (uint64_t)toy->n_completed + 1, PAGE_TOKENS, 1);
         }
     }
     assert_in_range(toy->n_completed, 30, 40);
-    drain(toy);
+    toy_drain(toy);
     check_and_release(toy, book);
     check_and_release(toy, note);
     toy_free(toy);
@@ -313,7 +159,7 @@ TEST(a_faulty_request_leaves_nothing_in_the_cache)
 static int32_t pages_reused(struct toy *toy, uint64_t topic, int32_t n_pages)
 {
     struct request *request = add(toy, topic, n_pages * PAGE_TOKENS + 1, 1);
-    drain(toy);
+    toy_drain(toy);
     int32_t n_cached_tokens = request->n_cached_tokens;
     check_and_release(toy, request);
     return n_cached_tokens / PAGE_TOKENS;
@@ -351,7 +197,7 @@ TEST(a_snapshot_is_taken_where_prompts_part)
         struct error err;
         assert_int_equal(page_keys_compute(request->keys, request->tokens, request->n_keys, NULL, &err), 0);
         assert_true(scheduler_add(toy->scheduler, &request, 1, 1));
-        drain(toy);
+        toy_drain(toy);
         assert_int_equal(request->n_cached_tokens, i < 2 ? 0 : 3 * PAGE_TOKENS);
         check_and_release(toy, request);
     }
@@ -362,7 +208,7 @@ TEST(prompts_that_arrive_together_compute_their_prefix_once)
 {
     struct toy *toy = toy_new(4, MAX_PAGES, 128);
     struct request *requests[] = {add(toy, 1, 641, 3), add(toy, 1, 642, 3), add(toy, 1, 643, 3)};
-    drain(toy);
+    toy_drain(toy);
     assert_int_equal(toy->n_prefill_rows, 641 + 2 + 3);
     for (size_t i = 0; i < ARRAY_LEN(requests); i++)
         check_and_release(toy, requests[i]);
@@ -374,7 +220,7 @@ TEST(requests_that_each_need_the_whole_pool_all_finish)
     struct toy *toy = toy_new(4, 6, 128);
     struct request *requests[] = {add(toy, 1, 10, MAX_LEN), add(toy, 2, 70, MAX_LEN), add(toy, 3, 1, MAX_LEN),
                                   add(toy, 4, 6 * PAGE_TOKENS, MAX_LEN)};
-    drain(toy);
+    toy_drain(toy);
     assert_true(scheduler_stats(toy->scheduler).n_preemptions > 0);
     for (size_t i = 0; i < ARRAY_LEN(requests); i++) {
         assert_int_equal(requests[i]->n_tokens, 6 * PAGE_TOKENS);
@@ -390,10 +236,61 @@ TEST(a_crowd_with_repetition_penalties_starts_over_several_steps)
     for (size_t i = 0; i < MAX_SEQS; i++)
         requests[i] =
             add_with(toy, i, (struct request_params){.n_prompt = 3, .sampling.repetition_penalty = 2});
-    drain(toy);
+    toy_drain(toy);
     assert_int_equal(toy->n_completed, CEIL_DIV(MAX_SEQS, MAX_MARKED_PROMPTS));
     for (size_t i = 0; i < MAX_SEQS; i++)
         check_and_release(toy, requests[i]);
+    toy_free(toy);
+}
+
+TEST(the_lower_priority_starts_sooner_and_is_preempted_later)
+{
+    struct toy *toy = toy_new(1, 4, 64);
+    const int64_t priorities[] = {0, INT64_MAX, -5, 0, INT64_MIN};
+    const size_t order[] = {4, 2, 0, 3, 1};
+    struct request *requests[ARRAY_LEN(priorities)];
+    for (size_t i = 0; i < ARRAY_LEN(requests); i++)
+        requests[i] = add_with(toy, i, (struct request_params){.n_prompt = 5, .priority = priorities[i]});
+    for (size_t i = 0; i < ARRAY_LEN(order); i++) {
+        assert_true(toy_plan(toy) && toy_complete(toy));
+        check_and_release(toy, requests[order[i]]);
+    }
+    toy_free(toy);
+
+    toy = toy_new(2, 4, 64);
+    struct request *older = add(toy, 1, 5, 200);
+    assert_true(toy_plan(toy));
+    struct request *urgent =
+        add_with(toy, 2, (struct request_params){.n_prompt = 5, .max_tokens = 200, .priority = -1});
+    toy_finish(toy, urgent);
+    assert_int_equal(older->state, REQUEST_WAITING);
+    toy_drain(toy);
+    check_and_release(toy, older);
+    check_and_release(toy, urgent);
+    toy_free(toy);
+}
+
+TEST(a_mask_that_is_in_time_costs_no_step_and_a_late_one_only_its_own)
+{
+    struct toy *toy = toy_new(2, 16, 64);
+    struct request *plain = add(toy, 1, 5, 100);
+    struct request *masked = add_with(
+        toy, 2, (struct request_params){.n_prompt = 5, .max_tokens = 100, .mask.fill = toy_allow_all});
+    assert_true(toy_plan(toy));
+    for (int32_t step = 1; step <= 20; step++) {
+        bool is_late = step > 10;
+        while (!is_late && toy_work_on_masks(toy))
+            continue;
+        while (toy_plan(toy))
+            continue;
+        assert_int_equal(toy->steps[step % DEPTH].n_decode, is_late ? 1 : 2);
+        assert_true(toy_complete(toy) && (is_late || toy_complete(toy)));
+        assert_int_equal(plain->n_tokens, 5 + step);
+        assert_int_equal(masked->n_tokens, 5 + MIN(step, 10));
+    }
+    toy_drain(toy);
+    check_and_release(toy, plain);
+    check_and_release(toy, masked);
     toy_free(toy);
 }
 
@@ -414,10 +311,13 @@ static void arrive(struct toy *toy, struct client *client, uint64_t *random)
 {
     struct request_params params = {.user = client, .stop_tokens = (int32_t[]){7, 3}};
     params.n_prompt = 1 + roll(random, roll(random, 4) ? 200 : toy->limits.max_model_len);
-    params.max_tokens = roll(random, roll(random, 4) ? 8 : 150);
+    params.max_tokens = roll(random, roll(random, 3) ? 8 : 150);
     params.n_stop_tokens = roll(random, 3);
     params.score_prompt = roll(random, 8) == 0;
     params.sampling.seed = roll(random, 30) ? 0 : FAULTY_SEED;
+    params.mask.fill = roll(random, 3) ? NULL : toy_allow_all;
+    params.priority = roll(random, 3) ? 0 : roll(random, 3) - 1;
+    params.reports_progress = roll(random, 4) == 0;
     struct request *request = new_request(toy, (uint64_t)roll(random, 5), params);
     if (scheduler_add(toy->scheduler, &request, 1, 1))
         *client = (struct client){.request = request};
@@ -434,7 +334,9 @@ static void read_updates(struct toy *toy)
         assert_ptr_equal(update.output.tokens, request->tokens + request->n_prompt + client->n_outputs);
         client->n_scores += update.prompt.n_tokens;
         client->n_outputs += update.output.n_tokens;
-        if (update.finish != FINISH_ERROR)
+        assert_true(update.n_prefilled_tokens == request->n_prompt || request->reports_progress ||
+                    update.error);
+        if (update.finish != FINISH_ERROR && update.n_prefilled_tokens == request->n_prompt)
             assert_int_equal(client->n_scores, request->n_prompt - request->first_scored);
         if (update.finish == FINISH_NONE)
             continue;
@@ -455,17 +357,21 @@ static void simulate(struct toy *toy, uint64_t random, int32_t n_events)
         } else if (event == 10 && client->request) {
             scheduler_release(toy->scheduler, client->request);
             client->request = NULL;
+        } else if (event == 11 && roll(&random, 10) == 0) {
+            scheduler_reset_prefix_cache(toy->scheduler);
         } else if (event < 25) {
             read_updates(toy);
         } else if (event < 35) {
-            complete(toy);
-        } else if (!plan(toy) && !complete(toy)) {
+            toy_complete(toy);
+        } else if (event < 42) {
+            toy_work_on_masks(toy);
+        } else if (!toy_plan(toy) && !toy_complete(toy) && !toy_work_on_masks(toy)) {
             struct engine_stats stats = scheduler_stats(toy->scheduler);
             assert_int_equal(stats.n_waiting + stats.n_running, 0); /* Or it is deadlocked. */
         }
         assert_true(scheduler_is_sound(toy->scheduler));
     }
-    drain(toy);
+    toy_drain(toy);
     read_updates(toy);
     for (size_t i = 0; i < ARRAY_LEN(clients); i++)
         assert_null(clients[i].request);
@@ -501,6 +407,8 @@ int main(void)
         cmocka_unit_test(prompts_that_arrive_together_compute_their_prefix_once),
         cmocka_unit_test(requests_that_each_need_the_whole_pool_all_finish),
         cmocka_unit_test(a_crowd_with_repetition_penalties_starts_over_several_steps),
+        cmocka_unit_test(the_lower_priority_starts_sooner_and_is_preempted_later),
+        cmocka_unit_test(a_mask_that_is_in_time_costs_no_step_and_a_late_one_only_its_own),
         cmocka_unit_test(a_million_random_events_keep_the_books_and_the_answers_right),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

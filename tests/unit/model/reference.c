@@ -6,12 +6,11 @@
 
 #include "tests/unit/model/tiny.h"
 
-enum { MAX_BLOCKS = MAX_SCORED_TOKENS / PAGE_TOKENS };
-
 struct reference {
     const struct model_config *config;
     int32_t n_tokens;
     char prefix[32];
+    uint8_t (*n_choosing)[MAX_BLOCKS];
 };
 
 /* [n_tokens][width] */
@@ -108,9 +107,10 @@ static void head_logits(double *logits, const struct attention_config *heads, st
 }
 
 /* InfLLM-v2: marks the candidate blocks that token t does not see. */
-static void drop_blocks(bool dropped[MAX_BLOCKS], const struct attention_config *heads, struct rows q,
-                        struct rows k, int32_t t, int32_t kv_head)
+static void drop_blocks(bool dropped[MAX_BLOCKS], const struct reference *ref, struct rows q, struct rows k,
+                        int32_t t, int32_t kv_head)
 {
+    const struct attention_config *heads = &ref->config->attention;
     int32_t group = heads->n_heads / heads->n_kv_heads;
     int32_t first = heads->sparsity.init_blocks, end = t / PAGE_TOKENS - heads->sparsity.local_blocks;
     double windows[4 * MAX_BLOCKS] = {0}, blocks[MAX_BLOCKS] = {0}, logits[MAX_SCORED_TOKENS] = {0};
@@ -130,6 +130,8 @@ static void drop_blocks(bool dropped[MAX_BLOCKS], const struct attention_config 
         for (int32_t other = first; other < end; other++)
             rank += blocks[other] > blocks[b] || (blocks[other] == blocks[b] && other < b);
         dropped[b] = rank >= heads->sparsity.n_chosen;
+        if (ref->n_choosing)
+            ref->n_choosing[t][b] += !dropped[b];
     }
 }
 
@@ -157,7 +159,7 @@ static struct rows attend(const struct reference *ref, struct rows q, struct row
         for (int32_t kv_head = 0; kv_head < heads->n_kv_heads; kv_head++) {
             bool dropped[MAX_BLOCKS] = {0};
             if (heads->backend == BACKEND_INFLLM_V2 && t >= heads->sparsity.first_sparse)
-                drop_blocks(dropped, heads, early ? q : turned_q, early ? k : turned_k, t, kv_head);
+                drop_blocks(dropped, ref, early ? q : turned_q, early ? k : turned_k, t, kv_head);
             for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
                 double logits[MAX_SCORED_TOKENS];
                 head_logits(logits, heads, turned_q, turned_k, t, head);
@@ -209,9 +211,10 @@ static void run_layer(const struct reference *ref, struct rows x, struct rows no
     add_projection(ref, x, "mlp.down_proj", up, false);
 }
 
-struct scores reference_scores(const struct model_config *config, const struct sequence *sequence)
+struct scores reference_scores(const struct model_config *config, const struct sequence *sequence,
+                               uint8_t (*n_choosing)[MAX_BLOCKS])
 {
-    struct reference ref = {.config = config, .n_tokens = sequence->n_tokens};
+    struct reference ref = {.config = config, .n_tokens = sequence->n_tokens, .n_choosing = n_choosing};
     int32_t hidden = config->hidden_size, vocab_size = config->info.vocab_size;
     const struct rows table = {parameter(&ref, "model.embed_tokens", "weight", vocab_size, hidden), hidden};
     const struct rows x = new_rows(&ref, hidden), normed = new_rows(&ref, hidden);

@@ -127,7 +127,7 @@ static void run_pass(struct run *run, enum row_kind kind, int32_t start, int32_t
         .page_table = (const int32_t *)inputs->page_table,
         .page_table_stride = N_PAGES,
     };
-    model_forward(run->model, &batch, inputs->tokens, inputs->last_tokens);
+    model_forward(run->model, &batch, inputs->tokens, inputs->last_tokens, NULL);
     for (int32_t row = 0; row < n_rows; row += LOGIT_ROWS)
         score_rows(run, kind, start, row, MIN(n_rows - row, LOGIT_ROWS));
 }

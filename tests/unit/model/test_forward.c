@@ -41,7 +41,7 @@ static struct scores check_against_reference(const char *changes, struct model_o
     tiny_write(changes, (struct tiny_format){0});
     const struct model_config config = tiny_config(&options);
     const struct sequence sequence = random_sequence(n_tokens, VOCAB_SIZE);
-    const struct scores expected = reference_scores(&config, &sequence);
+    const struct scores expected = reference_scores(&config, &sequence, NULL);
 
     int32_t n_prompt = n_tokens - N_JUDGED;
     struct model *model = load_model(folder, test_device, options);

@@ -1,0 +1,273 @@
+#include "server/engine/sampler.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arena.h"
+
+/* Arrays that are copied between the host and the device, and so exist on both. A slot's part of them is
+ * rewritten only once its last request has left the steps in flight. */
+struct mirrored {
+    struct token_bias *biases;     /* [n_slots][MAX_TOKEN_BIASES] */
+    uint32_t *bans;                /* [n_slots]: masks without the stop tokens, for min_tokens. */
+    struct sample_row *draw_rules; /* One for each draw, and then their masks. */
+    struct sample_result *draw_results;
+};
+
+struct on_device {
+    struct mirrored mirrored;
+    int32_t *last_tokens;
+    uint32_t *token_counts;
+    struct activations held_logits; /* By slot. */
+};
+
+struct on_host {
+    struct mirrored mirrored;
+    uint32_t *token_counts[MAX_STEPS_IN_FLIGHT]; /* [MAX_MARKED_PROMPTS][vocab_size], used by turns. */
+};
+
+struct sampler {
+    struct device *device;
+    int32_t vocab_size;
+    void *device_memory, *host_memory;
+    struct on_device on_device;
+    struct on_host on_host;
+    int turn;
+    struct draws draws;
+    struct device_event *drawn;
+};
+
+/* Memory */
+
+static struct mirrored take_mirrored(struct arena *arena, size_t n_slots, int32_t vocab_size)
+{
+    struct mirrored out;
+    out.biases = arena_take(arena, n_slots * MAX_TOKEN_BIASES * sizeof(struct token_bias));
+    out.bans = arena_take(arena, n_slots * mask_size_bytes(vocab_size));
+    out.draw_rules = arena_take(arena, n_slots * (sizeof(struct sample_row) + mask_size_bytes(vocab_size)));
+    out.draw_results = arena_take(arena, n_slots * sizeof(struct sample_result));
+    return out;
+}
+
+static struct on_device take_on_device(struct arena *arena, size_t n_slots, int32_t vocab_size)
+{
+    struct on_device out = {.held_logits = {.type = DTYPE_F32, .stride = ROUND_UP(vocab_size, SCALE_GROUP)}};
+    out.mirrored = take_mirrored(arena, n_slots, vocab_size);
+    out.last_tokens = arena_take(arena, n_slots * sizeof(int32_t));
+    out.token_counts = arena_take(arena, n_slots * (size_t)vocab_size * sizeof(uint32_t));
+    out.held_logits.data = arena_take(arena, n_slots * (size_t)out.held_logits.stride * sizeof(float));
+    return out;
+}
+
+static struct on_host take_on_host(struct arena *arena, size_t n_slots, int32_t vocab_size)
+{
+    struct on_host out = {.mirrored = take_mirrored(arena, n_slots, vocab_size)};
+    for (int i = 0; i < MAX_STEPS_IN_FLIGHT; i++)
+        out.token_counts[i] = arena_take(arena, MAX_MARKED_PROMPTS * (size_t)vocab_size * sizeof(uint32_t));
+    return out;
+}
+
+size_t sampler_size_bytes(int32_t n_slots, int32_t vocab_size)
+{
+    struct arena arena = {0};
+    take_on_device(&arena, (size_t)n_slots, vocab_size);
+    return arena.used_bytes;
+}
+
+struct sampler *sampler_new(struct device *device, int32_t n_slots, int32_t vocab_size)
+{
+    struct sampler *sampler = malloc(sizeof(*sampler));
+    if (!sampler)
+        return NULL;
+    struct arena host = {0};
+    take_on_host(&host, (size_t)n_slots, vocab_size);
+    *sampler = (struct sampler){
+        .device = device,
+        .vocab_size = vocab_size,
+        .device_memory = device->ops->alloc(device, sampler_size_bytes(n_slots, vocab_size)),
+        .host_memory = device->ops->alloc_host(device, host.used_bytes),
+        .draws.requests = calloc((size_t)n_slots, sizeof(struct request *)),
+        .drawn = device->ops->event_new(device),
+    };
+    if (!sampler->device_memory || !sampler->host_memory || !sampler->draws.requests || !sampler->drawn) {
+        sampler_free(sampler);
+        return NULL;
+    }
+    sampler->on_device =
+        take_on_device(&(struct arena){.memory = sampler->device_memory}, (size_t)n_slots, vocab_size);
+    sampler->on_host =
+        take_on_host(&(struct arena){.memory = sampler->host_memory}, (size_t)n_slots, vocab_size);
+    sampler->draws.samples = sampler->on_host.mirrored.draw_results;
+    return sampler;
+}
+
+void sampler_free(struct sampler *sampler)
+{
+    if (!sampler)
+        return;
+    struct device *device = sampler->device;
+    if (sampler->drawn)
+        device->ops->event_free(device, sampler->drawn);
+    free(sampler->draws.requests);
+    device->ops->free_host(device, sampler->host_memory);
+    device->ops->free(device, sampler->device_memory);
+    free(sampler);
+}
+
+const int32_t *sampler_last_tokens(const struct sampler *sampler)
+{
+    return sampler->on_device.last_tokens;
+}
+
+static struct token_bias *biases_at(const struct mirrored *side, int32_t slot)
+{
+    return side->biases + (size_t)slot * MAX_TOKEN_BIASES;
+}
+
+static uint32_t *mask_at(const struct sampler *sampler, void *masks, int32_t index)
+{
+    return (uint32_t *)((char *)masks + (size_t)index * mask_size_bytes(sampler->vocab_size));
+}
+
+/* A request's start */
+
+/* Returns how many staged rows it took. */
+static size_t reset_token_counts(struct sampler *sampler, const struct request *request, size_t n_marked)
+{
+    struct device *device = sampler->device;
+    size_t vocab_size = (size_t)sampler->vocab_size, size_bytes = vocab_size * sizeof(uint32_t);
+    uint32_t *counts = sampler->on_device.token_counts + (size_t)request->slot * vocab_size;
+    if (!request_marks_prompt(request)) {
+        if (request->sampling.frequency_penalty != 0 || request->sampling.presence_penalty != 0)
+            device->ops->zero(device, counts, size_bytes);
+        return 0;
+    }
+    assert(n_marked < MAX_MARKED_PROMPTS);
+    uint32_t *staged =
+        memset(sampler->on_host.token_counts[sampler->turn] + n_marked * vocab_size, 0, size_bytes);
+    for (int32_t position = 0; position < request->n_prompt; position++)
+        staged[request->tokens[position]] = TOKEN_IN_PROMPT;
+    device->ops->upload(device, counts, staged, size_bytes);
+    return 1;
+}
+
+static void upload_biases(struct sampler *sampler, const struct request *request)
+{
+    size_t size_bytes = (size_t)request->n_biases * sizeof(struct token_bias);
+    void *staged = memcpy(biases_at(&sampler->on_host.mirrored, request->slot), request->biases, size_bytes);
+    sampler->device->ops->upload(sampler->device, biases_at(&sampler->on_device.mirrored, request->slot),
+                                 staged, size_bytes);
+}
+
+static void upload_bans(struct sampler *sampler, const struct request *request)
+{
+    size_t size_bytes = mask_size_bytes(sampler->vocab_size);
+    uint32_t *staged =
+        memset(mask_at(sampler, sampler->on_host.mirrored.bans, request->slot), 0xff, size_bytes);
+    request_ban_stop_tokens(request, staged);
+    sampler->device->ops->upload(sampler->device,
+                                 mask_at(sampler, sampler->on_device.mirrored.bans, request->slot), staged,
+                                 size_bytes);
+}
+
+void sampler_start_requests(struct sampler *sampler, const struct step *step)
+{
+    sampler->turn = (sampler->turn + 1) % MAX_STEPS_IN_FLIGHT;
+    size_t n_marked = 0;
+    for (int32_t i = step->n_decode; i < step->n_chunks; i++) {
+        const struct request *request = step->chunks[i].request;
+        if (step->chunks[i].first_new_page > 0)
+            continue;
+        n_marked += reset_token_counts(sampler, request, n_marked);
+        if (request->n_biases > 0)
+            upload_biases(sampler, request);
+        if (request->min_len > request->n_prompt)
+            upload_bans(sampler, request);
+    }
+}
+
+/* Sampling */
+
+/* Picks tokens[index]. A replay forces the known token, which rebuilds last_tokens and the penalty counts. */
+static struct sample_row rule_for(const struct sampler *sampler, const struct request *request, int32_t index)
+{
+    const struct sampling *sampling = &request->sampling;
+    const struct mirrored *on_device = &sampler->on_device.mirrored;
+    bool is_replay = index < request->n_tokens;
+    return (struct sample_row){
+        .seed = sampling->seed,
+        .position = index,
+        .slot = request->slot,
+        .forced_token = is_replay ? request->tokens[index] : -1,
+        .n_top_logprobs = is_replay ? 0 : request->n_top_logprobs,
+        .top_k = sampling->top_k,
+        .temperature = sampling->temperature,
+        .top_p = sampling->top_p,
+        .min_p = sampling->min_p,
+        .repetition_penalty = sampling->repetition_penalty,
+        .frequency_penalty = sampling->frequency_penalty,
+        .presence_penalty = sampling->presence_penalty,
+        .n_biases = request->n_biases,
+        .biases = biases_at(on_device, request->slot),
+        .mask = index < request->min_len ? mask_at(sampler, on_device->bans, request->slot) : NULL,
+    };
+}
+
+struct sample_row sampler_rule(const struct sampler *sampler, const struct chunk *chunk)
+{
+    struct sample_row rule = rule_for(sampler, chunk->request, chunk_end(chunk));
+    const struct activations *held = &sampler->on_device.held_logits;
+    if (chunk->holds)
+        rule.held_logits = (float *)held->data + (size_t)rule.slot * (size_t)held->stride;
+    return rule;
+}
+
+void sampler_run(struct sampler *sampler, struct sample_result *results, struct activations logits,
+                 const struct sample_row *rules, int32_t n_rows)
+{
+    const struct sample_params params = {
+        .results = results,
+        .last_tokens = sampler->on_device.last_tokens,
+        .token_counts = sampler->on_device.token_counts,
+        .logits = logits,
+        .rows = rules,
+        .n_rows = n_rows,
+        .vocab_size = sampler->vocab_size,
+        .logits_by_slot = logits.data == sampler->on_device.held_logits.data,
+    };
+    sampler->device->ops->sample(sampler->device, &params);
+}
+
+/* Draws */
+
+struct draws *sampler_draws(struct sampler *sampler)
+{
+    return &sampler->draws;
+}
+
+void sampler_launch(struct sampler *sampler)
+{
+    struct device *device = sampler->device;
+    const struct mirrored *on_host = &sampler->on_host.mirrored, *on_device = &sampler->on_device.mirrored;
+    int32_t n_draws = sampler->draws.n_draws;
+    size_t mask_bytes = mask_size_bytes(sampler->vocab_size);
+    for (int32_t i = 0; i < n_draws; i++) {
+        const struct request *request = sampler->draws.requests[i];
+        on_host->draw_rules[i] = rule_for(sampler, request, request->n_tokens);
+        on_host->draw_rules[i].mask = mask_at(sampler, on_device->draw_rules + n_draws, i);
+        memcpy(mask_at(sampler, on_host->draw_rules + n_draws, i), request->mask->words, mask_bytes);
+    }
+    device->ops->upload(device, on_device->draw_rules, on_host->draw_rules,
+                        (size_t)n_draws * (sizeof(struct sample_row) + mask_bytes));
+    sampler_run(sampler, on_device->draw_results, sampler->on_device.held_logits, on_device->draw_rules,
+                n_draws);
+    device->ops->download(device, on_host->draw_results, on_device->draw_results,
+                          (size_t)n_draws * sizeof(struct sample_result));
+    device->ops->event_record(device, sampler->drawn);
+}
+
+int sampler_wait(struct sampler *sampler, struct error *err)
+{
+    return sampler->device->ops->event_wait(sampler->device, sampler->drawn, err);
+}

@@ -1,0 +1,58 @@
+#include "server/engine/step_meter.h"
+
+static int bucket_of(int64_t value, int64_t unit)
+{
+    int bucket = 0;
+    while (bucket < N_STEP_BUCKETS - 1 && value > unit << bucket)
+        bucket++;
+    return bucket;
+}
+
+static void observe(struct step_histogram *histogram, int64_t value, int64_t unit)
+{
+    histogram->counts[bucket_of(value, unit)]++;
+    histogram->sum += (uint64_t)value;
+}
+
+static int64_t n_rows(const struct step *step)
+{
+    int64_t total = step->n_decode;
+    for (int32_t i = step->n_decode; i < step->n_chunks; i++)
+        total += step->chunks[i].n_rows;
+    return total;
+}
+
+/* The blocks that dense attention reads for all rows before this position. */
+static int64_t n_blocks_before(int64_t position, int64_t block_tokens)
+{
+    int64_t n_whole = position / block_tokens;
+    return block_tokens * n_whole * (n_whole + 1) / 2 + position % block_tokens * (n_whole + 1);
+}
+
+static void count_blocks(struct step_meter *meter, const struct chunk *chunk,
+                         const struct block_selection *selection)
+{
+    int32_t end = chunk_end(chunk), size = selection->block_tokens;
+    int32_t dense_end =
+        selection_is_sparse(selection, end - 1) ? MAX(chunk->position, selection->first_sparse) : end;
+    int64_t n_before = n_blocks_before(chunk->position, size);
+    int64_t n_per_sparse_row = selection->n_first + selection->n_chosen + selection->n_last;
+    meter->n_dense_blocks += (uint64_t)(n_blocks_before(end, size) - n_before);
+    meter->n_read_blocks +=
+        (uint64_t)(n_blocks_before(dense_end, size) - n_before + (end - dense_end) * n_per_sparse_row);
+}
+
+void step_meter_add(struct step_meter *meter, const struct step *step,
+                    const struct block_selection *selection, int64_t duration_ns)
+{
+    observe(&meter->time, duration_ns, STEP_TIME_UNIT_NS);
+    observe(&meter->rows, n_rows(step), 1);
+    meter->latest_ns[bucket_of(n_rows(step), 1)] = duration_ns;
+    for (int32_t i = 0; i < step->n_chunks; i++)
+        count_blocks(meter, &step->chunks[i], selection);
+}
+
+int64_t step_meter_foresee_ns(const struct step_meter *meter, const struct step *step)
+{
+    return meter->latest_ns[bucket_of(n_rows(step), 1)];
+}

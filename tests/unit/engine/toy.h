@@ -1,0 +1,46 @@
+/* toy: a scheduler with a toy in the device's place. A token's cache entry is a hash of the entry before it,
+ * read through the page table, so a wrong, stale or shared page changes all that follows. */
+#pragma once
+#include "server/engine/scheduler.h"
+
+enum { MAX_SEQS = 24, MAX_PAGES = 64, MAX_BUDGET = 8 * PAGE_TOKENS, VOCAB_SIZE = 50, DEPTH = 2 };
+enum { MAX_LEN = MAX_PAGES * PAGE_TOKENS, MAX_SNAPSHOTS = 12, FAULTY_SEED = 666 };
+
+struct toy {
+    struct engine_limits limits;
+    struct scheduler *scheduler;
+    struct step steps[DEPTH];
+    struct chunk chunks[DEPTH][MAX_SEQS];
+    int32_t n_planned, n_completed;
+    int32_t n_prefill_rows;
+
+    uint64_t entries[MAX_PAGES][PAGE_TOKENS];
+    int32_t page_table[MAX_SEQS][MAX_PAGES];
+    int32_t last_tokens[MAX_SEQS];
+    uint64_t states[MAX_SEQS], snapshots[MAX_SNAPSHOTS]; /* A recurrent state is the last entry. */
+    struct sample_result results[MAX_SEQS + MAX_BUDGET], held[MAX_SEQS];
+
+    struct draws draws;
+    struct request *drawn[MAX_SEQS];
+    int32_t n_steps_before_draws;
+    struct request *filling; /* The one mask worker's. */
+};
+
+struct toy *toy_with_state(int32_t n_seqs, int32_t n_pages, int32_t budget, int32_t n_snapshots);
+struct toy *toy_new(int32_t n_seqs, int32_t n_pages, int32_t budget);
+void toy_free(struct toy *toy);
+struct sample_result toy_result_of(uint64_t entry);
+bool toy_plan(struct toy *toy);
+int toy_allow_all(void *context, int32_t last_token, uint32_t *mask, struct error *err);
+
+/* Takes a mask, or gives it back. */
+bool toy_work_on_masks(struct toy *toy);
+
+/* The step runs as late as it can, so that a page which was freed too early has been reused by then. */
+bool toy_complete(struct toy *toy);
+
+/* One turn of the engine's loop. */
+bool toy_advance(struct toy *toy);
+
+void toy_drain(struct toy *toy);
+void toy_finish(struct toy *toy, const struct request *request);
