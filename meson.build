@@ -41,4 +41,5 @@ if get_option('tests')
   subdir('tests/kernels')
   subdir('tests/e2e')
   subdir('tests/fuzz')
+  subdir('tests/deploy')
 endif

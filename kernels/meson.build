@@ -4,7 +4,9 @@ subdir('training')
 
 kernels_dep = declare_dependency(dependencies: [cpu_kernels_dep, cuda_kernels_dep])
 
-# For ctypes: the devices, whose operations are reached through their tables, and the module for training.
+subdir('public')
+
+# Never installed, and free to change: for the tests' ctypes, the devices' tables and the module for training.
 libskim = shared_library('skim',
   link_whole: [cpu_kernels, host_training],
   link_with: cuda_training,
