@@ -29,10 +29,11 @@ subdir('proto')
 subdir('server/http')
 subdir('server')
 
-executable('skimd', server_main, dependencies: server_dep, link_language: 'c', install: true)
+skimd = executable('skimd', server_main, dependencies: server_dep, link_language: 'c', install: true)
 if libcurl.found()
   executable('skimd-download', dependencies: [download_dep, libcurl], install: true)
 endif
+subdir('deploy')
 
 if get_option('tests')
   cmocka = dependency('cmocka')
