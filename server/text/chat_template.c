@@ -95,6 +95,31 @@ static struct value prepare_message(struct jinja *j, const struct variant *varia
     return message;
 }
 
+/* Follows the content to be continued, and so shows where that ends in the prompt. Its last character is a
+ * space, which is lost if the template trims the content. */
+#define CONTINUATION "(skimd continues here)"
+
+static void mark_continuation(struct jinja *j, struct list messages)
+{
+    struct value *text = messages.count > 0 ? field(j, messages.items[messages.count - 1], "content") : NULL;
+    if (text && text->type == VALUE_LIST && text->list.count > 0)
+        text = field(j, text->list.items[text->list.count - 1], "text");
+    if (!text || text->type != VALUE_STRING)
+        jinja_fail(j, "continue_final_message needs a last message with text");
+    str_append_text(j, &text->string, CONTINUATION " ");
+}
+
+static struct str cut_at_continuation(struct jinja *j, struct str text)
+{
+    size_t end = str_find_last(j, text, STR(CONTINUATION));
+    if (end == STR_NOT_FOUND)
+        jinja_fail(j, "the template leaves the last message out, so continue_final_message cannot work");
+    bool trims = !str_starts_with(str_slice(text, end, text.size), STR(CONTINUATION " "));
+    text = str_slice(text, 0, end);
+    bool ends_in_content = end > 0 && str_find_origin(text, end - 1, true) == end - 1;
+    return trims && ends_in_content ? str_strip(j, text, NULL, STR_RIGHT) : text;
+}
+
 static struct dict prepare_variables(struct jinja *j, const struct rendering *rendering)
 {
     const struct chat_input *input = rendering->input;
@@ -104,6 +129,8 @@ static struct dict prepare_variables(struct jinja *j, const struct rendering *re
     struct list messages = {0};
     for (size_t i = 0; i < given.list.count; i++)
         list_push(j, &messages, prepare_message(j, rendering->variant, given.list.items[i], i));
+    if (input->continue_final_message)
+        mark_continuation(j, messages);
 
     struct dict variables = {0};
     if (json_is_object(input->variables))
@@ -137,6 +164,8 @@ static void render_prompt(struct jinja *j, void *data)
     const struct rendering *rendering = data;
     j->now = rendering->input->now ? rendering->input->now : time(NULL);
     struct str text = jinja_render(j, rendering->variant->tree, prepare_variables(j, rendering));
+    if (rendering->input->continue_final_message)
+        text = cut_at_continuation(j, text);
 
     struct chat_prompt *prompt = rendering->prompt;
     prompt->text = malloc(text.size + 1);
@@ -283,6 +312,22 @@ static int load_special_tokens(json_t *tokens, json_t *config, const char *model
     return rc;
 }
 
+int special_tokens_load(json_t **out, const char *model_dir, struct error *err)
+{
+    char path[PATH_MAX];
+    json_t *config = NULL, *tokens = json_object();
+    int rc = tokens ? read_json(&config, path_in(path, model_dir, "tokenizer_config.json"), err)
+                    : error_set(err, ENOMEM, "out of memory");
+    if (rc == 0)
+        rc = load_special_tokens(tokens, config, model_dir, err);
+    json_decref(config);
+    if (rc == 0)
+        *out = tokens;
+    else
+        json_decref(tokens);
+    return rc;
+}
+
 static int load_file(struct variant *variant, const json_t *special_tokens, const char *path,
                      struct error *err)
 {
@@ -389,4 +434,9 @@ void chat_template_free(struct chat_template *template)
 const char *chat_template_source(const struct chat_template *template)
 {
     return template->plain.source.data;
+}
+
+const char *chat_template_tools_source(const struct chat_template *template)
+{
+    return template->tool_use.source.data ? template->tool_use.source.data : template->plain.source.data;
 }

@@ -18,8 +18,12 @@ int chat_template_load(struct chat_template **out, const char *model_dir, const 
                        struct error *err);
 void chat_template_free(struct chat_template *template); /* Accepts NULL. */
 
-/* The Jinja text used for a conversation without tools. It lives as long as the template. */
+/* The Jinja text used for a conversation without tools, and with them. It lives as long as the template. */
 const char *chat_template_source(const struct chat_template *template);
+const char *chat_template_tools_source(const struct chat_template *template);
+
+/* A new object from "bos_token" and the like to their text. A folder without a template may have them too. */
+int special_tokens_load(json_t **out, const char *model_dir, struct error *err);
 
 /* Rendering only reads the JSON values. */
 struct chat_input {
@@ -29,7 +33,8 @@ struct chat_input {
     const json_t *tools;     /* An array, or NULL. */
     const json_t *variables; /* An object of further template variables, or NULL. The other fields win. */
     bool add_generation_prompt;
-    time_t now; /* For strftime_now(); 0 is the present. */
+    bool continue_final_message; /* The prompt ends with that message's content, and not with its turn. */
+    time_t now;                  /* For strftime_now(); 0 is the present. */
 };
 
 struct chat_prompt {

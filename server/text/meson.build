@@ -12,4 +12,5 @@ text_dep = declare_dependency(
 )
 
 subdir('jinja')
+subdir('answer')
 subdir('grammar')

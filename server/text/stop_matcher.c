@@ -107,3 +107,12 @@ void stop_matcher_finish(struct stop_matcher *matcher, struct buffer *out)
     matcher->held.size_bytes = 0;
     matcher->ended = true;
 }
+
+struct stop_string stop_matcher_match(const struct stop_matcher *matcher)
+{
+    struct stop_string longest = {0};
+    for (const struct stop *stop = matcher->stops; stop < matcher->stops + matcher->n_stops; stop++)
+        if (stop->n_matched == stop->size_bytes && stop->size_bytes > longest.size_bytes)
+            longest = (struct stop_string){stop->bytes, stop->size_bytes};
+    return longest;
+}

@@ -25,3 +25,6 @@ bool stop_matcher_push(struct stop_matcher *matcher, const char *text, size_t si
 
 /* Ends the text: appends what was held back. */
 void stop_matcher_finish(struct stop_matcher *matcher, struct buffer *out);
+
+/* The stop that has matched, or an empty one. It lives as long as the matcher. */
+struct stop_string stop_matcher_match(const struct stop_matcher *matcher);

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/macros.h"
+#include "server/text/answer/markup.h"
 #include "tests/unit/template/fixture.h"
 
 static const char *data_path(const char *name, const char *suffix)
@@ -92,10 +94,83 @@ TEST(text_parts_reach_the_prompt_as_client_text)
     json_decref(expected);
 }
 
+#define ARGUMENTS "{\"days\": 2, \"exact\": true, \"town\": \"12\"}"
+
+static void check_call(void *context, struct tool_call *call)
+{
+    assert_string_equal(call->name.data, "weather");
+    assert_string_equal(call->arguments.data, ARGUMENTS);
+    tool_call_free(call);
+    ++*(int *)context;
+}
+
+/* A template writes an earlier call as its model writes a new one. */
+static void check_round_trip(const struct chat_template *template, const struct call_format *format)
+{
+    json_t *context = parse_json(
+        "{'messages': [{'role': 'user', 'content': '(question)'}, {'role': 'assistant', 'tool_calls':"
+        " [{'function': {'name': 'weather', 'arguments': " ARGUMENTS "}}]}], 'tools': [{'function': {'name':"
+        " 'weather', 'parameters': {'properties': {'town': {'type': 'string'}}}}}]}");
+    struct chat_prompt prompt;
+    struct error err;
+    assert_int_equal(render(template, context, &prompt, &err), 0);
+    const char *turn = strstr(strstr(prompt.text, "(question)"), "\n");
+    json_t *signatures = call_signatures_new(json_object_get(context, "tools"));
+    struct buffer content = {0};
+    int n_calls = 0;
+    struct answer_parser parser;
+    answer_parser_init(&parser, &(struct answer_options){.format = format,
+                                                         .signatures = signatures,
+                                                         .content = &content,
+                                                         .on_call = check_call,
+                                                         .context = &n_calls});
+    answer_parser_push(&parser, turn, strlen(turn));
+    assert_int_equal(n_calls, 1);
+    answer_parser_free(&parser);
+    buffer_free(&content);
+    json_decref(signatures);
+    chat_prompt_free(&prompt);
+    json_decref(context);
+}
+
+TEST(the_markup_is_picked_from_the_template)
+{
+    static const struct {
+        const char *name;
+        struct markup expected;
+    } cases[] = {
+        {"qwen2.5", {.calls = &call_format_hermes}},
+        {"qwen3", {.calls = &call_format_hermes, .thinking = THINKING_MAYBE}},
+        {"qwen3-2507", {.calls = &call_format_hermes}},
+        {"qwen3-coder", {.calls = &call_format_qwen_xml}},
+        {"qwen3.5", {.calls = &call_format_qwen_xml, .thinking = THINKING_MAYBE}},
+        {"llama3.1", {.calls = &call_format_llama3}},
+        {"llama3.2", {.calls = &call_format_llama3}},
+        {"llama3", {.calls = &call_format_hermes, .spells_tools = true}},
+        {"minicpm4", {.calls = &call_format_hermes, .spells_tools = true}},
+        {"smollm2", {.calls = &call_format_hermes, .spells_tools = true}},
+        {"glm4-moe", {.thinking = THINKING_MAYBE}},
+        {"gpt-oss", {0}},
+        {"mistral-nemo", {0}},
+    };
+    json_decref(load_or_skip("contexts"));
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        struct chat_template *template = load_template(cases[i].name);
+        struct markup markup = markup_choose(template, "auto", "auto"), expected = cases[i].expected;
+        if (markup.calls != expected.calls || markup.spells_tools != expected.spells_tools ||
+            markup.thinking != expected.thinking)
+            fail_msg("%s", cases[i].name);
+        if (markup.calls && !markup.spells_tools)
+            check_round_trip(template, markup.calls);
+        chat_template_free(template);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(prompts_equal_the_reference),
+        cmocka_unit_test(the_markup_is_picked_from_the_template),
         cmocka_unit_test(text_parts_reach_the_prompt_as_client_text),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,0 +1,83 @@
+#include "server/text/answer/markup.h"
+
+#include "base/macros.h"
+
+#include <string.h>
+
+/* Qwen's XML comes before hermes, whose signs it may have too. */
+static const struct call_format *const formats[] = {
+    &call_format_minicpm,
+    &call_format_qwen_xml,
+    &call_format_hermes,
+    &call_format_llama3,
+};
+
+static const struct call_format *choose_calls(const char *source, const char *name)
+{
+    for (size_t i = 0; i < ARRAY_LEN(formats); i++) {
+        bool is_shown = strstr(source, formats[i]->signs[0]) && strstr(source, formats[i]->signs[1]);
+        if (strcmp(name, "auto") == 0 ? is_shown : strcmp(name, formats[i]->name) == 0)
+            return formats[i];
+    }
+    return NULL;
+}
+
+static enum thinking choose_thinking(const char *source, const char *name)
+{
+    if (strcmp(name, "auto") == 0)
+        return strstr(source, "think>") || strstr(source, "enable_thinking") ? THINKING_MAYBE
+                                                                             : THINKING_NEVER;
+    if (strcmp(name, "none") == 0)
+        return THINKING_NEVER;
+    return strcmp(name, "deepseek_r1") == 0 ? THINKING_BEGUN : THINKING_MAYBE;
+}
+
+struct markup markup_choose(const struct chat_template *template, const char *call_parser,
+                            const char *reasoning_parser)
+{
+    if (!template)
+        return (struct markup){0};
+    const char *source = chat_template_tools_source(template);
+    struct markup markup = {
+        .calls = choose_calls(source, call_parser),
+        .thinking = choose_thinking(chat_template_source(template), reasoning_parser),
+    };
+    if (!strstr(source, "tools") &&
+        (strcmp(call_parser, "auto") == 0 || markup.calls == &call_format_hermes)) {
+        markup.calls = &call_format_hermes;
+        markup.spells_tools = true;
+    }
+    return markup;
+}
+
+static bool ends_with(const char *text, size_t size_bytes, const char *marker)
+{
+    return size_bytes >= strlen(marker) &&
+           memcmp(text + size_bytes - strlen(marker), marker, strlen(marker)) == 0;
+}
+
+/* Only the end of the prompt counts, so a marker in an earlier message changes nothing. */
+enum thinking markup_thinking(const struct markup *markup, const struct chat_prompt *prompt)
+{
+    if (markup->thinking == THINKING_NEVER)
+        return THINKING_NEVER;
+    struct text_span last = {0};
+    if (prompt->n_client_spans > 0)
+        last = prompt->client_spans[prompt->n_client_spans - 1];
+    if (last.end == prompt->size_bytes) { /* The answer goes on from that text. */
+        for (size_t size_bytes = last.end - last.start; size_bytes > 0; size_bytes--) {
+            if (ends_with(prompt->text + last.start, size_bytes, THINKING_OPEN))
+                return THINKING_BEGUN;
+            if (ends_with(prompt->text + last.start, size_bytes, THINKING_CLOSE))
+                break;
+        }
+        return THINKING_NEVER;
+    }
+    const char *tail = prompt->text + last.end;
+    size_t size_bytes = prompt->size_bytes - last.end;
+    while (size_bytes > 0 && is_blank(tail[size_bytes - 1]))
+        size_bytes--;
+    if (ends_with(tail, size_bytes, THINKING_CLOSE))
+        return THINKING_NEVER;
+    return ends_with(tail, size_bytes, THINKING_OPEN) ? THINKING_BEGUN : markup->thinking;
+}

@@ -1,0 +1,20 @@
+/* markup: how a model marks its thinking and its tool calls, as its chat template shows. Any thread. */
+#pragma once
+#include "server/text/answer/answer_parser.h"
+#include "server/text/chat_template.h"
+
+#define CALL_PARSER_NAMES "auto|none|hermes|llama3_json|minicpm5|qwen3_coder"
+#define REASONING_PARSER_NAMES "auto|none|qwen3|deepseek_r1"
+
+struct markup {
+    const struct call_format *calls; /* NULL if unknown. */
+    bool spells_tools;               /* The template has no place for tools; see history_spell_tools(). */
+    enum thinking thinking;          /* Unless the end of a prompt says otherwise. */
+};
+
+/* The parsers are among the names above. The template may be NULL. */
+struct markup markup_choose(const struct chat_template *template, const char *call_parser,
+                            const char *reasoning_parser);
+
+/* How the answer to this prompt begins. */
+enum thinking markup_thinking(const struct markup *markup, const struct chat_prompt *prompt);

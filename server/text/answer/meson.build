@@ -1,0 +1,7 @@
+answer_dep = declare_dependency(
+  link_with: static_library('answer',
+    'answer_parser.c', 'call_format.c', 'history.c', 'markup.c',
+    dependencies: template_dep,
+  ),
+  dependencies: template_dep,
+)
