@@ -5,7 +5,7 @@ info:
   description: >-
     An OpenAI-compatible API for one language model. In a request, null is the same as leaving a field out,
     and unknown fields are ignored. A known field that would change the answer but is not implemented, such as
-    response_format or logit_bias, gets a 400 that names it.
+    guided_regex or bad_words, gets a 400 that names it.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers:
   - url: http://127.0.0.1:8000
@@ -37,7 +37,7 @@ paths:
         content: {application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}}
       responses:
         "200":
-          description: One choice a prompt, or with stream, events of CompletionReply or Error and then [DONE].
+          description: n choices a prompt, or with stream, events of CompletionReply or Error and then [DONE].
           content:
             application/json: {schema: {$ref: "#/components/schemas/CompletionReply"}}
             text/event-stream: {schema: {type: string}}
@@ -109,6 +109,68 @@ paths:
           description: The model.
           content: {application/json: {schema: {$ref: "#/components/schemas/Model"}}}
         default: {$ref: "#/components/responses/Error"}
+  /tokenizer_info:
+    get:
+      operationId: tokenizerInfo
+      summary: The special tokens and the chat template
+      responses:
+        "200":
+          description: Each is null if the model has none.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [bos_token, eos_token, pad_token, unk_token, chat_template]
+                additionalProperties: {type: [string, "null"]}
+        default: {$ref: "#/components/responses/Error"}
+  /reset_prefix_cache:
+    post:
+      operationId: resetPrefixCache
+      summary: Forget every cached prompt; 404 without --enable-reset-prefix-cache
+      responses:
+        "200": {$ref: "#/components/responses/Ok"}
+        default: {$ref: "#/components/responses/Error"}
+  /version:
+    get:
+      operationId: version
+      summary: The server's version
+      responses:
+        "200":
+          description: The version.
+          content:
+            application/json:
+              schema: {type: object, required: [version], properties: {version: {type: string}}}
+        default: {$ref: "#/components/responses/Error"}
+  /openapi.yaml:
+    get:
+      operationId: describe
+      summary: This description
+      responses:
+        "200":
+          description: OpenAPI, in YAML.
+          content: {application/yaml: {}}
+        default: {$ref: "#/components/responses/Error"}
+  /:
+    get:
+      operationId: page
+      summary: A page for chatting with the model
+      security: []
+      responses:
+        "200":
+          description: The page.
+          content: {text/html: {schema: {type: string}}}
+  /page/{name}:
+    get:
+      operationId: pageFile
+      summary: One of the page's files
+      security: []
+      parameters:
+        - {name: name, in: path, required: true, schema: {type: string}}
+      responses:
+        "200":
+          description: The file.
+          content: {"*/*": {}}
+        default: {$ref: "#/components/responses/Error"}
   /health:
     get:
       operationId: health
@@ -170,13 +232,45 @@ components:
         stop: {type: [string, array, "null"], maxLength: 256, maxItems: 32, items: {type: string, maxLength: 256}}
         stop_token_ids: {type: [array, "null"], maxItems: 256, items: {type: integer, minimum: 0}}
         ignore_eos: {type: [boolean, "null"], default: false}
+        min_tokens: {type: [integer, "null"], minimum: 0, default: 0, description: No more than max_tokens.}
+        logit_bias:
+          type: [object, "null"]
+          maxProperties: 1024
+          propertyNames: {pattern: "^(0|[1-9][0-9]*)$"}
+          additionalProperties: {type: number, minimum: -100, maximum: 100}
+        response_format: {$ref: "#/components/schemas/ResponseFormat"}
+        truncate_prompt_tokens:
+          type: [integer, "null"]
+          description: Keeps the end of each prompt. -1 keeps what leaves room for max_tokens.
+          minimum: -1
+          not: {const: 0}
+        priority: {type: [integer, "null"], default: 0, description: The lower starts sooner.}
         cache_salt: {type: [string, "null"], maxLength: 256}
+    ResponseFormat:
+      oneOf:
+        - type: "null"
+        - {type: object, required: [type], properties: {type: {enum: [text, json_object]}}}
+        - type: object
+          required: [type, json_schema]
+          properties:
+            type: {const: json_schema}
+            json_schema: {type: object, required: [schema], properties: {schema: {type: [object, boolean]}}}
     TextOutput:
       type: object
       properties:
         max_tokens: {type: [integer, "null"], minimum: 0, description: 0 needs echo.}
         stream: {type: [boolean, "null"], default: false}
-        stream_options: {type: [object, "null"], properties: {include_usage: {type: [boolean, "null"]}}}
+        stream_options:
+          type: [object, "null"]
+          properties:
+            include_usage: {type: [boolean, "null"]}
+            continuous_usage_stats: {type: [boolean, "null"], description: Needs include_usage.}
+        "n": {type: [integer, "null"], minimum: 1, maximum: 128, default: 1}
+        best_of: {type: [integer, "null"], minimum: 1, maximum: 128, description: "At least n; in a stream, n."}
+        include_stop_str_in_output: {type: [boolean, "null"], default: false}
+        prompt_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20, description: Not in a stream.}
+        return_progress: {type: [boolean, "null"], default: false, description: In a stream.}
+        return_block_map: {type: [boolean, "null"], default: false}
         skip_special_tokens: {type: [boolean, "null"], default: true}
         return_token_ids: {type: [boolean, "null"], default: false}
     Message:
@@ -188,15 +282,40 @@ components:
           type: [string, array, "null"]
           description: Only the assistant's may be left out.
           items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
-        tool_calls: {type: [array, "null"], items: {type: object, required: [function]}}
+        reasoning: {type: [string, "null"]}
+        reasoning_content: {type: [string, "null"]}
+        tool_call_id: {type: [string, "null"]}
+        tool_calls:
+          type: [array, "null"]
+          items: {type: object, required: [function], properties: {function: {$ref: "#/components/schemas/Named"}}}
+    Named: {type: object, required: [name], properties: {name: {type: string}}}
+    Tool:
+      type: object
+      required: [function]
+      properties:
+        type: {enum: [function, null]}
+        function:
+          type: object
+          required: [name]
+          properties:
+            name: {type: string, pattern: '^[^\x00-\x1f"\\<>]+$'}
+            description: {type: [string, "null"]}
+            parameters: {type: [object, "null"], description: A JSON schema.}
+            strict: {type: [boolean, "null"]}
     Conversation:
       type: object
       required: [messages]
       properties:
         messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Message"}}
-        tools: {type: [array, "null"], description: "Given to the template. A chat then needs tool_choice: none."}
+        tools: {type: [array, "null"], maxItems: 1024, items: {$ref: "#/components/schemas/Tool"}}
+        tool_choice:
+          oneOf:
+            - enum: [auto, none, required, null]
+            - {type: object, required: [function], properties: {function: {$ref: "#/components/schemas/Named"}}}
+        reasoning_effort: {type: [string, "null"], description: "For the template; none turns thinking off."}
+        continue_final_message: {type: [boolean, "null"], default: false}
         chat_template_kwargs: {type: [object, "null"]}
-        add_generation_prompt: {type: [boolean, "null"], default: true}
+        add_generation_prompt: {type: [boolean, "null"], description: True unless the last message is continued.}
         add_special_tokens: {type: [boolean, "null"], default: true}
 
     ChatRequest:
@@ -205,7 +324,7 @@ components:
         - $ref: "#/components/schemas/Generation"
         - $ref: "#/components/schemas/TextOutput"
       properties:
-        tool_choice: {enum: [auto, none, null]}
+        parallel_tool_calls: {type: [boolean, "null"], default: true}
         logprobs: {type: [boolean, "null"], default: false}
         top_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
     CompletionRequest:
@@ -254,6 +373,7 @@ components:
         completion_tokens: {type: integer}
         total_tokens: {type: integer}
         prompt_tokens_details: {type: object, properties: {cached_tokens: {type: integer}}}
+        completion_tokens_details: {type: object, properties: {reasoning_tokens: {type: integer}}}
     Envelope:
       type: object
       required: [id, object, created, model, choices]
@@ -262,13 +382,68 @@ components:
         created: {type: integer}
         model: {type: string}
         usage: {$ref: "#/components/schemas/Usage"}
+        prompt_progress:
+          type: object
+          description: In events that have no choices.
+          required: [total, cache, processed]
+          properties: {total: {type: integer}, cache: {type: integer}, processed: {type: integer}}
     Choice:
       type: object
       required: [index, logprobs, finish_reason]
       properties:
         index: {type: integer}
-        finish_reason: {enum: [stop, length, null]}
+        finish_reason: {enum: [stop, length, tool_calls, null]}
         token_ids: {$ref: "#/components/schemas/Tokens"}
+        block_map: {$ref: "#/components/schemas/BlockMap"}
+    BlockMap:
+      type: object
+      required: [block_size, lists, tokens]
+      properties:
+        block_size: {type: integer}
+        lists: {type: integer}
+        texts: {type: array, items: {type: string}, description: "The prompt by blocks, in a choice's first map."}
+        tokens:
+          type: array
+          items:
+            type: object
+            required: [token, blocks, first, last, gaps, counts]
+            properties:
+              token: {type: string}
+              blocks: {type: integer}
+              first: {type: integer}
+              last: {type: integer}
+              gaps: {type: array, items: {type: integer}}
+              counts: {type: array, items: {type: integer}}
+    PromptLogprobs:
+      type: array
+      items:
+        type: [object, "null"]
+        description: By token id.
+        additionalProperties:
+          type: object
+          required: [logprob, rank, decoded_token]
+          properties: {logprob: {type: number}, rank: {type: [integer, "null"]}, decoded_token: {type: string}}
+    Answer:
+      type: object
+      required: [content]
+      properties:
+        role: {const: assistant}
+        content: {type: [string, "null"]}
+        reasoning: {type: string}
+        reasoning_content: {type: string}
+        tool_calls:
+          type: array
+          items:
+            type: object
+            required: [id, type, function]
+            properties:
+              index: {type: integer, description: In a stream.}
+              id: {type: string}
+              type: {const: function}
+              function:
+                type: object
+                required: [name, arguments]
+                properties: {name: {type: string}, arguments: {type: string, contentMediaType: application/json}}
     ChatToken:
       type: object
       required: [token, logprob, bytes]
@@ -290,6 +465,7 @@ components:
       allOf: [{$ref: "#/components/schemas/Envelope"}]
       properties:
         object: {const: chat.completion}
+        prompt_logprobs: {$ref: "#/components/schemas/PromptLogprobs"}
         prompt_token_ids: {$ref: "#/components/schemas/Tokens"}
         choices:
           type: array
@@ -299,9 +475,9 @@ components:
             properties:
               logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
               message:
-                type: object
-                required: [role, content, refusal]
-                properties: {role: {const: assistant}, content: {type: string}, refusal: {type: "null"}}
+                allOf: [{$ref: "#/components/schemas/Answer"}]
+                required: [role, refusal]
+                properties: {refusal: {type: "null"}}
     ChatChunk:
       allOf: [{$ref: "#/components/schemas/Envelope"}]
       properties:
@@ -314,7 +490,7 @@ components:
             required: [delta]
             properties:
               logprobs: {$ref: "#/components/schemas/ChatLogprobs"}
-              delta: {type: object, properties: {role: {const: assistant}, content: {type: string}}}
+              delta: {$ref: "#/components/schemas/Answer"}
     CompletionReply:
       allOf: [{$ref: "#/components/schemas/Envelope"}]
       properties:
@@ -326,6 +502,7 @@ components:
             required: [text]
             properties:
               text: {type: string}
+              prompt_logprobs: {$ref: "#/components/schemas/PromptLogprobs"}
               prompt_token_ids: {$ref: "#/components/schemas/Tokens"}
               logprobs:
                 type: [object, "null"]

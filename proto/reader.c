@@ -28,6 +28,14 @@ void reader_out_of_memory(struct reader *reader)
     reader->failed = true;
 }
 
+json_t *reader_keep(struct reader *reader, const char *name, json_t *value)
+{
+    if (json_object_set_new(reader->object, name, value) == 0)
+        return value;
+    reader_out_of_memory(reader);
+    return NULL;
+}
+
 json_t *value_get(const json_t *object, const char *name)
 {
     json_t *value = json_object_get(object, name);

@@ -16,6 +16,9 @@ void reader_refuse(struct reader *reader, const char *name, const char *format, 
     __attribute__((format(printf, 3, 4)));
 void reader_out_of_memory(struct reader *reader);
 
+/* Makes a new value, which may be NULL for lack of memory, a field of the request so that it lives as long. */
+json_t *reader_keep(struct reader *reader, const char *name, json_t *value);
+
 json_t *value_get(const json_t *object, const char *name);
 json_t *reader_require(struct reader *reader, const char *name);
 json_t *reader_object(struct reader *reader, const char *name);

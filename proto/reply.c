@@ -1,5 +1,6 @@
 #include "proto/reply.h"
 
+#include "base/macros.h"
 #include "proto/json_write.h"
 
 #include <inttypes.h>
@@ -26,114 +27,6 @@ static void add_token_ids(struct buffer *list, const struct api_prompt *prompt)
         add_integer(list, prompt->tokens[i]);
 }
 
-/* Logprobs */
-
-/* Part of a character is spelled in hexadecimal, as OpenAI does, because U+FFFD would give many tokens the
- * same key in top_logprobs. */
-static void write_token_name(struct buffer *out, const struct api_token *token)
-{
-    struct api_string piece = token->piece;
-    if (!piece.bytes || piece.size_bytes == 0) {
-        buffer_printf(out, "\"token_id:%d\"", token->id);
-    } else if (utf8_is_valid(piece.bytes, piece.size_bytes)) {
-        json_write_string(out, piece.bytes, piece.size_bytes);
-    } else {
-        put(out, "\"bytes:");
-        for (size_t i = 0; i < piece.size_bytes; i++)
-            buffer_printf(out, "\\\\x%02x", (unsigned char)piece.bytes[i]);
-        put(out, "\"");
-    }
-}
-
-/* Leaves the object open. */
-static void write_chat_token(struct buffer *out, const struct api_token *token)
-{
-    put(out, "{\"token\":");
-    write_token_name(out, token);
-    put(out, ",\"logprob\":");
-    json_write_logprob(out, token->logprob);
-    put(out, ",\"bytes\":[");
-    for (size_t i = 0; i < token->piece.size_bytes; i++) {
-        if (i > 0)
-            put(out, ",");
-        json_write_integer(out, (unsigned char)token->piece.bytes[i]);
-    }
-    put(out, "]");
-}
-
-static void write_chat_logprob(struct buffer *out, const struct api_scored_token *scored)
-{
-    write_chat_token(out, &scored->token);
-    put(out, ",\"top_logprobs\":[");
-    for (int32_t i = 0; i < scored->n_top; i++) {
-        if (i > 0)
-            put(out, ",");
-        write_chat_token(out, &scored->top[i]);
-        put(out, "}");
-    }
-    put(out, "]}");
-}
-
-static bool same_name(const struct api_token *a, const struct api_token *b)
-{
-    return a->id == b->id || (a->piece.size_bytes > 0 && a->piece.size_bytes == b->piece.size_bytes &&
-                              memcmp(a->piece.bytes, b->piece.bytes, a->piece.size_bytes) == 0);
-}
-
-/* The best tokens, then the chosen one. Of two that are spelled alike only the better gets the key. */
-static void write_top_logprobs(struct buffer *out, const struct api_scored_token *scored)
-{
-    put(out, "{");
-    for (int32_t i = 0; i <= scored->n_top; i++) {
-        const struct api_token *token = i < scored->n_top ? &scored->top[i] : &scored->token;
-        int32_t earlier = 0;
-        while (earlier < i && !same_name(&scored->top[earlier], token))
-            earlier++;
-        if (earlier < i)
-            continue;
-        if (i > 0)
-            put(out, ",");
-        write_token_name(out, token);
-        put(out, ":");
-        json_write_logprob(out, token->logprob);
-    }
-    put(out, "}");
-}
-
-static struct buffer *next_item(struct api_logprobs *logprobs, enum api_logprobs_list list)
-{
-    json_write_separator(&logprobs->lists[list]);
-    return &logprobs->lists[list];
-}
-
-void api_logprobs_add(struct api_logprobs *logprobs, enum api_kind kind,
-                      const struct api_scored_token *scored)
-{
-    if (kind == API_CHAT) {
-        write_chat_logprob(next_item(logprobs, API_TOKENS), scored);
-        return;
-    }
-    if (kind == API_PACKED) {
-        json_write_logprob(next_item(logprobs, API_TOKEN_LOGPROBS), scored->token.logprob);
-        return;
-    }
-    write_token_name(next_item(logprobs, API_TOKENS), &scored->token);
-    json_write_integer(next_item(logprobs, API_TEXT_OFFSETS), (int64_t)scored->text_offset);
-    if (scored->unscored) {
-        put(next_item(logprobs, API_TOKEN_LOGPROBS), "null");
-        put(next_item(logprobs, API_TOP_LOGPROBS), "null");
-    } else {
-        json_write_logprob(next_item(logprobs, API_TOKEN_LOGPROBS), scored->token.logprob);
-        write_top_logprobs(next_item(logprobs, API_TOP_LOGPROBS), scored);
-    }
-}
-
-static void free_logprobs(struct api_logprobs *logprobs)
-{
-    for (int list = 0; list < API_N_LISTS; list++)
-        buffer_free(&logprobs->lists[list]);
-}
-
 static void write_logprobs(struct buffer *out, const struct api_reply *reply, const struct api_choice *choice)
 {
     static const char *const openings[API_N_LISTS] = {
@@ -150,7 +43,7 @@ static void write_logprobs(struct buffer *out, const struct api_reply *reply, co
         put(out, "],\"refusal\":null}");
     } else {
         for (int list = 0; list < API_N_LISTS; list++) {
-            const struct buffer *prompt = &choice->prompt_logprobs.lists[list];
+            const struct buffer *prompt = &choice->echo_logprobs.lists[list];
             const struct buffer *generated = &choice->logprobs.lists[list];
             buffer_append_string(out, openings[list]);
             append(out, prompt);
@@ -167,22 +60,25 @@ static void write_logprobs(struct buffer *out, const struct api_reply *reply, co
 bool api_reply_init(struct api_reply *reply, const struct api_request *request,
                     const struct api_envelope *envelope)
 {
+    bool is_chat = request->kind == API_CHAT;
+    size_t n_choices = request->n_prompts * (size_t)request->n_candidates;
     *reply = (struct api_reply){
         .kind = request->kind,
         .with_logprobs = request->logprobs,
         .with_token_ids = request->return_token_ids || request->kind == API_PACKED,
-        .choices = calloc(request->n_prompts, sizeof *reply->choices),
+        .with_running_usage = request->continuous_usage,
+        .choices = calloc(n_choices, sizeof *reply->choices),
     };
     if (!reply->choices)
         return false;
-    reply->n_choices = request->n_prompts;
-    for (size_t i = 0; i < request->n_prompts; i++) {
+    reply->n_choices = n_choices;
+    for (size_t i = 0; i < request->n_prompts; i++)
         reply->usage.n_prompt_tokens += (int64_t)request->prompts[i].n_tokens;
-        if (request->return_token_ids && request->kind != API_PACKED)
-            add_token_ids(&reply->choices[i].prompt_token_ids, &request->prompts[i]);
-    }
+    if (request->return_token_ids && request->kind != API_PACKED)
+        for (size_t i = 0; i < (is_chat ? 1 : n_choices); i++)
+            add_token_ids(&reply->choices[i].prompt_token_ids,
+                          &request->prompts[i / (size_t)request->n_candidates]);
 
-    bool is_chat = request->kind == API_CHAT;
     const char *object = !is_chat          ? "text_completion"
                          : request->stream ? "chat.completion.chunk"
                                            : "chat.completion";
@@ -192,37 +88,173 @@ bool api_reply_init(struct api_reply *reply, const struct api_request *request,
     return !reply->head.failed;
 }
 
+static void free_call(struct api_call *call)
+{
+    buffer_free(&call->name);
+    buffer_free(&call->arguments);
+}
+
+static void free_choice(struct api_choice *choice)
+{
+    buffer_free(&choice->reasoning);
+    buffer_free(&choice->text);
+    for (size_t i = 0; i < choice->n_calls; i++)
+        free_call(&choice->calls[i]);
+    free(choice->calls);
+    buffer_free(&choice->prompt_token_ids);
+    buffer_free(&choice->token_ids);
+    buffer_free(&choice->prompt_logprobs);
+    buffer_free(&choice->block_map);
+    buffer_free(&choice->block_texts);
+    api_logprobs_free(&choice->echo_logprobs);
+    api_logprobs_free(&choice->logprobs);
+}
+
 void api_reply_free(struct api_reply *reply)
 {
-    for (size_t i = 0; i < reply->n_choices; i++) {
-        struct api_choice *choice = &reply->choices[i];
-        buffer_free(&choice->text);
-        buffer_free(&choice->prompt_token_ids);
-        buffer_free(&choice->token_ids);
-        free_logprobs(&choice->prompt_logprobs);
-        free_logprobs(&choice->logprobs);
-    }
+    for (size_t i = 0; i < reply->n_choices; i++)
+        free_choice(&reply->choices[i]);
     free(reply->choices);
     buffer_free(&reply->head);
     *reply = (struct api_reply){0};
 }
 
-void api_reply_add_token(struct api_reply *reply, size_t index, int32_t id)
+void api_reply_add_token(struct api_reply *reply, size_t index, int32_t id, float logprob)
 {
+    struct api_choice *choice = &reply->choices[index];
     reply->usage.n_completion_tokens++;
-    reply->choices[index].n_tokens++;
+    choice->n_tokens++;
+    choice->logprob += logprob;
     if (reply->with_token_ids)
-        add_integer(&reply->choices[index].token_ids, id);
+        add_integer(&choice->token_ids, id);
 }
 
-static void write_prompt_token_ids(struct buffer *out, const struct api_choice *choice)
+void api_reply_add_call(struct api_reply *reply, size_t index, struct api_call *call)
 {
-    out->failed |= choice->prompt_token_ids.failed;
-    if (choice->prompt_token_ids.size_bytes == 0)
+    struct api_choice *choice = &reply->choices[index];
+    struct api_call *calls = reallocarray(choice->calls, choice->n_calls + 1, sizeof *calls);
+    if (calls) {
+        choice->calls = calls;
+        calls[choice->n_calls++] = *call;
+    } else {
+        choice->text.failed = true;
+        free_call(call);
+    }
+}
+
+static double logprob_per_token(const struct api_choice *choice)
+{
+    return choice->logprob / MAX(choice->n_tokens, 1);
+}
+
+/* The best comes first, and of equals the earlier. */
+static void sort_choices(struct api_choice *choices, size_t n_choices)
+{
+    for (size_t i = 1; i < n_choices; i++) {
+        struct api_choice choice = choices[i];
+        size_t at = i;
+        for (; at > 0 && logprob_per_token(&choices[at - 1]) < logprob_per_token(&choice); at--)
+            choices[at] = choices[at - 1];
+        choices[at] = choice;
+    }
+}
+
+static void swap_buffers(struct buffer *a, struct buffer *b)
+{
+    struct buffer first = *a;
+    *a = *b;
+    *b = first;
+}
+
+void api_reply_keep_best(struct api_reply *reply, const struct api_request *request)
+{
+    size_t n_candidates = (size_t)request->n_candidates, n_kept = 0;
+    if (request->n_candidates == request->n_choices)
         return;
-    put(out, ",\"prompt_token_ids\":[");
-    append(out, &choice->prompt_token_ids);
+    struct buffer ids = {0}, logprobs = {0}; /* A chat has those of its prompt in the first choice alone. */
+    if (reply->kind == API_CHAT) {
+        swap_buffers(&ids, &reply->choices->prompt_token_ids);
+        swap_buffers(&logprobs, &reply->choices->prompt_logprobs);
+    }
+    for (size_t i = 0; i < reply->n_choices; i++) {
+        if (i % n_candidates == 0)
+            sort_choices(&reply->choices[i], n_candidates);
+        if (i % n_candidates < (size_t)request->n_choices)
+            reply->choices[n_kept++] = reply->choices[i];
+        else
+            free_choice(&reply->choices[i]);
+    }
+    reply->n_choices = n_kept;
+    if (reply->kind == API_CHAT) {
+        reply->choices->prompt_token_ids = ids;
+        reply->choices->prompt_logprobs = logprobs;
+    }
+}
+
+/* A member of an object that has others before it. An empty list is left out. */
+static void write_list(struct buffer *out, const char *name, const struct buffer *items)
+{
+    out->failed |= items->failed;
+    if (items->size_bytes == 0)
+        return;
+    buffer_printf(out, ",\"%s\":[", name);
+    append(out, items);
     put(out, "]");
+}
+
+static void write_prompt(struct buffer *out, const struct api_choice *choice)
+{
+    write_list(out, "prompt_token_ids", &choice->prompt_token_ids);
+    write_list(out, "prompt_logprobs", &choice->prompt_logprobs);
+}
+
+static void write_text(struct buffer *out, const struct buffer *text)
+{
+    json_write_string(out, text->data, text->size_bytes);
+    out->failed |= text->failed;
+}
+
+static void write_calls(struct buffer *out, const struct api_choice *choice, bool is_chunk)
+{
+    put(out, ",\"tool_calls\":[");
+    for (size_t i = choice->n_sent_calls; i < choice->n_calls; i++) {
+        const struct api_call *call = &choice->calls[i];
+        buffer_append_string(out, i > choice->n_sent_calls ? ",{" : "{");
+        if (is_chunk)
+            buffer_printf(out, "\"index\":%zu,", i);
+        buffer_printf(out, "\"id\":\"%s\",\"type\":\"function\",\"function\":{\"name\":", call->id);
+        write_text(out, &call->name);
+        put(out, ",\"arguments\":");
+        write_text(out, &call->arguments);
+        put(out, "}}");
+    }
+    put(out, "]");
+}
+
+/* The reasoning goes out under SGLang's name and under vLLM's. */
+static void write_message(struct buffer *out, const struct api_choice *choice, bool is_chunk)
+{
+    bool has_calls = choice->n_calls > choice->n_sent_calls, has_reasoning = choice->reasoning.size_bytes > 0;
+    if (!is_chunk)
+        put(out, ",\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
+    else if (!choice->started)
+        put(out, ",\"delta\":{\"role\":\"assistant\",\"content\":");
+    else
+        put(out, ",\"delta\":{\"content\":");
+    if (choice->text.size_bytes == 0 && (has_calls || (is_chunk && has_reasoning)))
+        put(out, "null");
+    else
+        write_text(out, &choice->text);
+    if (has_reasoning) {
+        put(out, ",\"reasoning_content\":");
+        write_text(out, &choice->reasoning);
+        put(out, ",\"reasoning\":");
+        write_text(out, &choice->reasoning);
+    }
+    if (has_calls)
+        write_calls(out, choice, is_chunk);
+    put(out, "}");
+    out->failed |= choice->text.failed | choice->reasoning.failed;
 }
 
 static void write_choice(struct buffer *out, const struct api_reply *reply, size_t index, bool is_chunk)
@@ -230,20 +262,21 @@ static void write_choice(struct buffer *out, const struct api_reply *reply, size
     const struct api_choice *choice = &reply->choices[index];
     put(out, "{\"index\":");
     json_write_integer(out, (int64_t)index);
-    if (reply->kind != API_CHAT)
+    if (reply->kind == API_CHAT) {
+        write_message(out, choice, is_chunk);
+    } else {
         put(out, ",\"text\":");
-    else if (!is_chunk)
-        put(out, ",\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
-    else if (!choice->started)
-        put(out, ",\"delta\":{\"role\":\"assistant\",\"content\":");
-    else
-        put(out, ",\"delta\":{\"content\":");
-    json_write_string(out, choice->text.data, choice->text.size_bytes);
-    out->failed |= choice->text.failed;
-    if (reply->kind == API_CHAT)
+        write_text(out, &choice->text);
+        write_prompt(out, choice);
+    }
+    if (reply->block_map.block_tokens > 0) {
+        buffer_printf(out, ",\"block_map\":{\"block_size\":%d,\"lists\":%d,\"tokens\":[",
+                      reply->block_map.block_tokens, reply->block_map.n_lists);
+        append(out, &choice->block_map);
+        put(out, "]");
+        write_list(out, "texts", &choice->block_texts);
         put(out, "}");
-    else
-        write_prompt_token_ids(out, choice);
+    }
     if (reply->with_token_ids) {
         put(out, ",\"token_ids\":[");
         append(out, &choice->token_ids);
@@ -256,13 +289,13 @@ static void write_choice(struct buffer *out, const struct api_reply *reply, size
     put(out, "}");
 }
 
-/* Up to the end of `choices`. As in vLLM, a chat has its prompt's ids beside them, not in one. */
+/* Up to the end of `choices`. As in vLLM, a chat has what concerns its prompt beside them, not in one. */
 static void write_choices(struct buffer *out, const struct api_reply *reply, size_t first, size_t n_choices,
                           bool is_chunk)
 {
     append(out, &reply->head);
     if (reply->kind == API_CHAT && n_choices > 0)
-        write_prompt_token_ids(out, &reply->choices[first]);
+        write_prompt(out, &reply->choices[first]);
     put(out, ",\"choices\":[");
     for (size_t i = first; i < first + n_choices; i++) {
         if (i > first)
@@ -272,14 +305,18 @@ static void write_choices(struct buffer *out, const struct api_reply *reply, siz
     put(out, "]");
 }
 
-/* Closes the reply. */
-static void write_usage(struct buffer *out, const struct api_usage *usage)
+static void write_usage(struct buffer *out, const struct api_reply *reply)
 {
+    const struct api_usage *usage = &reply->usage;
     buffer_printf(out,
                   ",\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
-                  ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
+                  ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}",
                   usage->n_prompt_tokens, usage->n_completion_tokens,
                   usage->n_prompt_tokens + usage->n_completion_tokens, usage->n_cached_tokens);
+    if (reply->kind == API_CHAT)
+        buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%" PRId64 "}",
+                      usage->n_reasoning_tokens);
+    put(out, "}");
 }
 
 static void write_packed(struct buffer *out, const struct api_reply *reply)
@@ -311,7 +348,8 @@ void api_write_reply(struct buffer *out, const struct api_reply *reply)
         write_packed(out, reply);
     else
         write_choices(out, reply, 0, reply->n_choices, false);
-    write_usage(out, &reply->usage);
+    write_usage(out, reply);
+    put(out, "}");
 }
 
 /* Events */
@@ -320,26 +358,43 @@ void api_write_chunk_event(struct buffer *out, struct api_reply *reply, size_t i
 {
     put(out, "data: ");
     write_choices(out, reply, index, 1, true);
+    if (reply->with_running_usage)
+        write_usage(out, reply);
     put(out, "}\n\n");
 
     struct api_choice *choice = &reply->choices[index];
     if (!choice->started) {
         buffer_free(&choice->prompt_token_ids);
-        free_logprobs(&choice->prompt_logprobs);
+        buffer_free(&choice->block_texts);
+        api_logprobs_free(&choice->echo_logprobs);
         choice->started = true;
     }
+    choice->n_sent_calls = choice->n_calls;
+    buffer_truncate(&choice->reasoning, 0);
     buffer_truncate(&choice->text, 0);
+    buffer_truncate(&choice->block_map, 0);
     buffer_truncate(&choice->token_ids, 0);
     for (int list = 0; list < API_N_LISTS; list++)
         buffer_truncate(&choice->logprobs.lists[list], 0);
+}
+
+void api_write_progress_event(struct buffer *out, const struct api_reply *reply,
+                              const struct api_progress *progress)
+{
+    put(out, "data: ");
+    write_choices(out, reply, 0, 0, true);
+    buffer_printf(out,
+                  ",\"prompt_progress\":{\"total\":%" PRId64 ",\"cache\":%" PRId64 ",\"processed\":%" PRId64
+                  "}}\n\n",
+                  progress->n_tokens, progress->n_cached_tokens, progress->n_processed_tokens);
 }
 
 void api_write_usage_event(struct buffer *out, const struct api_reply *reply)
 {
     put(out, "data: ");
     write_choices(out, reply, 0, 0, true);
-    write_usage(out, &reply->usage);
-    put(out, "\n\n");
+    write_usage(out, reply);
+    put(out, "}\n\n");
 }
 
 void api_write_error_event(struct buffer *out, const struct api_error *err)
@@ -385,6 +440,20 @@ void api_write_detokenized(struct buffer *out, struct api_string text)
 {
     put(out, "{\"prompt\":");
     json_write_string(out, text.bytes, text.size_bytes);
+    put(out, "}");
+}
+
+void api_write_tokenizer_info(struct buffer *out, const json_t *special_tokens, const char *chat_template)
+{
+    static const char *const names[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
+    put(out, "{");
+    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
+        buffer_printf(out, "\"%s\":", names[i]);
+        json_write_c_string(out, json_string_value(json_object_get(special_tokens, names[i])));
+        put(out, ",");
+    }
+    put(out, "\"chat_template\":");
+    json_write_c_string(out, chat_template);
     put(out, "}");
 }
 

@@ -4,12 +4,14 @@
 #include "proto/json_read.h"
 #include "proto/messages.h"
 #include "proto/reader.h"
+#include "proto/tools.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_COMPLETION_TOKENS = 16 };
+enum { DEFAULT_COMPLETION_TOKENS = 16, MAX_BIAS = 100 };
 
 /* Fields that are not implemented */
 
@@ -17,33 +19,15 @@ enum { DEFAULT_COMPLETION_TOKENS = 16 };
 static const struct {
     const char *name, *neutral;
 } unsupported_fields[] = {
-    {"n", "1"},
-    {"best_of", "1"},
-    {"min_tokens", "0"},
-    {"response_format", "{\"type\": \"text\"}"},
-    {"modalities", "[\"text\"]"},
-    {"function_call", "\"none\""},
-    {"allowed_token_ids", NULL},
-    {"audio", NULL},
-    {"bad_words", NULL},
-    {"chat_template", NULL},
-    {"continue_final_message", NULL},
-    {"documents", NULL},
-    {"functions", NULL},
-    {"guided_choice", NULL},
-    {"guided_grammar", NULL},
-    {"guided_json", NULL},
-    {"guided_regex", NULL},
-    {"include_stop_str_in_output", NULL},
-    {"logit_bias", NULL},
-    {"prompt_embeds", NULL},
-    {"prompt_logprobs", NULL},
-    {"return_tokens_as_token_ids", NULL},
-    {"structured_outputs", NULL},
-    {"suffix", NULL},
-    {"truncate_prompt_tokens", NULL},
-    {"use_beam_search", NULL},
-    {"web_search_options", NULL},
+    {"modalities", "[\"text\"]"}, {"function_call", "\"none\""},
+    {"allowed_token_ids", NULL},  {"audio", NULL},
+    {"bad_words", NULL},          {"chat_template", NULL},
+    {"documents", NULL},          {"functions", NULL},
+    {"guided_choice", NULL},      {"guided_grammar", NULL},
+    {"guided_json", NULL},        {"guided_regex", NULL},
+    {"prompt_embeds", NULL},      {"return_tokens_as_token_ids", NULL},
+    {"structured_outputs", NULL}, {"suffix", NULL},
+    {"use_beam_search", NULL},    {"web_search_options", NULL},
 };
 
 static bool is_empty(const json_t *value)
@@ -53,17 +37,10 @@ static bool is_empty(const json_t *value)
            (json_is_object(value) && json_object_size(value) == 0);
 }
 
-/* Members of an object that `neutral` does not have are ignored, like unknown keys anywhere. */
 static bool is_neutral(const json_t *value, const char *neutral_text)
 {
     json_t *neutral = json_loads(neutral_text, JSON_DECODE_ANY, NULL);
-    bool equal;
-    if (json_is_number(neutral))
-        equal = json_is_number(value) && json_number_value(value) == json_number_value(neutral);
-    else if (json_is_object(neutral))
-        equal = json_equal(json_object_get(value, "type"), json_object_get(neutral, "type"));
-    else
-        equal = json_equal(value, neutral);
+    bool equal = json_equal(value, neutral);
     json_decref(neutral);
     return equal;
 }
@@ -84,19 +61,6 @@ static void refuse_unsupported(struct reader *reader)
         else if (!is_empty(value) && !is_neutral(value, neutral))
             reader_refuse(reader, name, "%s is supported only with the value %s", name, neutral);
     }
-}
-
-/* The model may be shown tools, but its output is not searched for calls. */
-static void refuse_tool_calls(struct reader *reader, const struct api_request *request)
-{
-    const json_t *choice = value_get(reader->object, "tool_choice");
-    if (value_is(choice, "none"))
-        return;
-    if (choice && !value_is(choice, "auto"))
-        reader_refuse(reader, "tool_choice", "tool calls are not supported: tool_choice must be \"none\"");
-    else if (request->tools)
-        reader_refuse(reader, "tools",
-                      "tool calls are not supported: leave tools out, or set tool_choice to \"none\"");
 }
 
 /* Prompts */
@@ -120,13 +84,33 @@ static struct api_string string_of(const json_t *value)
     return (struct api_string){json_string_value(value), json_string_length(value)};
 }
 
+/* Templates read either the effort or a switch. What chat_template_kwargs says wins. */
+static void read_template_variables(struct reader *reader, struct api_request *request)
+{
+    const char *effort;
+    json_t *variables = reader_object(reader, "chat_template_kwargs");
+    if (reader_c_string(reader, "reasoning_effort", &effort)) {
+        json_t *all =
+            json_pack("{ss sb}", "reasoning_effort", effort, "enable_thinking", strcmp(effort, "none") != 0);
+        bool has_all = !variables || json_object_update(all, variables) == 0;
+        variables = reader_keep(reader, "chat_template_kwargs", all);
+        if (!has_all)
+            reader_out_of_memory(reader);
+    }
+    request->template_variables = variables;
+}
+
 static void read_conversation(struct reader *reader, struct api_request *request)
 {
     request->messages = messages_read(reader);
-    request->tools = reader_list(reader, "tools");
-    request->template_variables = reader_object(reader, "chat_template_kwargs");
-    request->add_generation_prompt = true;
+    tools_read(reader, request);
+    read_template_variables(reader, request);
+    reader_bool(reader, "continue_final_message", &request->continue_final_message);
+    request->add_generation_prompt = !request->continue_final_message;
     reader_bool(reader, "add_generation_prompt", &request->add_generation_prompt);
+    if (request->add_generation_prompt && request->continue_final_message)
+        reader_refuse(reader, "continue_final_message",
+                      "continue_final_message and add_generation_prompt cannot both be true");
     allocate_prompts(reader, request, "messages", 1);
 }
 
@@ -205,6 +189,44 @@ static void read_sampling(struct reader *reader, struct api_request *request)
         reader_refuse(reader, "seed", "seed must be a signed 64-bit integer");
 }
 
+static bool read_bias(const struct reader *reader, const char *key, const json_t *value, struct api_bias *out)
+{
+    char *end;
+    long token = strtol(key, &end, 10);
+    bool is_plain = isdigit((unsigned char)key[0]) && (key[0] != '0' || !key[1]); /* One spelling a token. */
+    if (!is_plain || *end || token >= reader->model->vocab_size || !json_is_number(value) ||
+        fabs(json_number_value(value)) > MAX_BIAS)
+        return false;
+    *out = (struct api_bias){(int32_t)token, (float)json_number_value(value)};
+    return true;
+}
+
+static void read_biases(struct reader *reader, struct api_request *request)
+{
+    if (is_empty(value_get(reader->object, "logit_bias")))
+        return;
+    json_t *biases = reader_object(reader, "logit_bias"), *value;
+    if (json_object_size(biases) > API_MAX_BIASES)
+        reader_refuse(reader, "logit_bias", "logit_bias may have %d tokens at most", API_MAX_BIASES);
+    if (reader->failed)
+        return;
+    if (!(request->biases = calloc(json_object_size(biases), sizeof *request->biases))) {
+        reader_out_of_memory(reader);
+        return;
+    }
+    const char *key;
+    json_object_foreach(biases, key, value)
+    {
+        if (read_bias(reader, key, value, &request->biases[request->n_biases]))
+            request->n_biases++;
+        else
+            reader_refuse(reader, "logit_bias",
+                          "logit_bias must map token ids from 0 to %d to numbers from -%d to %d, and "
+                          "\"%.32s\" does not",
+                          reader->model->vocab_size - 1, MAX_BIAS, MAX_BIAS, key);
+    }
+}
+
 static void read_stops(struct reader *reader, struct api_request *request)
 {
     const json_t *stops = value_get(reader->object, "stop");
@@ -221,6 +243,7 @@ static void read_stops(struct reader *reader, struct api_request *request)
             request->stops[request->n_stops++] = string_of(stop);
     }
 
+    reader_bool(reader, "include_stop_str_in_output", &request->include_stop);
     reader_bool(reader, "ignore_eos", &request->ignore_eos);
     const json_t *ids = reader_list(reader, "stop_token_ids");
     if (json_array_size(ids) > API_MAX_STOP_TOKENS) {
@@ -255,13 +278,58 @@ static void read_max_tokens(struct reader *reader, struct api_request *request)
         request->prompts[i].max_tokens = max_tokens;
 }
 
+static void read_min_tokens(struct reader *reader, struct api_request *request)
+{
+    reader_int32(reader, "min_tokens", 0, INT32_MAX, &request->min_tokens);
+    for (size_t i = 0; i < request->n_prompts; i++)
+        if (request->min_tokens > request->prompts[i].max_tokens)
+            reader_refuse(reader, "min_tokens", "min_tokens must not be above max_tokens, which is %d",
+                          request->prompts[i].max_tokens);
+}
+
+static bool read_stream_option(struct reader *reader, const char *name)
+{
+    const json_t *value = value_get(reader_object(reader, "stream_options"), name);
+    if (value && !json_is_boolean(value))
+        reader_refuse(reader, "stream_options", "stream_options.%s must be true or false", name);
+    return json_is_true(value);
+}
+
 static void read_streaming(struct reader *reader, struct api_request *request)
 {
     reader_bool(reader, "stream", &request->stream);
-    const json_t *usage = value_get(reader_object(reader, "stream_options"), "include_usage");
-    if (usage && !json_is_boolean(usage))
-        reader_refuse(reader, "stream_options", "stream_options.include_usage must be true or false");
-    request->include_usage = json_is_true(usage);
+    request->include_usage = read_stream_option(reader, "include_usage");
+    request->continuous_usage =
+        read_stream_option(reader, "continuous_usage_stats") && request->include_usage;
+    reader_bool(reader, "return_progress", &request->return_progress);
+    request->return_progress &= request->stream;
+}
+
+static void read_choices(struct reader *reader, struct api_request *request)
+{
+    request->n_choices = 1;
+    reader_int32(reader, "n", 1, API_MAX_CHOICES, &request->n_choices);
+    request->n_candidates = request->n_choices;
+    reader_int32(reader, "best_of", request->n_choices, API_MAX_CHOICES, &request->n_candidates);
+    if (request->stream && request->n_candidates > request->n_choices)
+        reader_refuse(reader, "best_of", "best_of cannot be above n in a stream");
+    size_t n_answers = request->n_prompts * (size_t)request->n_candidates;
+    if (n_answers > API_MAX_PROMPTS)
+        reader_refuse(reader, "n",
+                      "the prompts would have %zu answers, and the limit is %d; lower n or best_of",
+                      n_answers, API_MAX_PROMPTS);
+}
+
+static void read_prompt_options(struct reader *reader, struct api_request *request)
+{
+    if (reader_int32(reader, "truncate_prompt_tokens", -1, INT32_MAX, &request->n_kept_tokens) &&
+        request->n_kept_tokens == 0)
+        reader_refuse(reader, "truncate_prompt_tokens", "truncate_prompt_tokens must be -1, or 1 or more");
+    if (!json_is_false(value_get(reader->object, "prompt_logprobs")))
+        request->prompt_logprobs =
+            reader_int32(reader, "prompt_logprobs", 0, API_MAX_TOP_LOGPROBS, &request->n_top_prompt_logprobs);
+    if (request->prompt_logprobs && request->stream)
+        reader_refuse(reader, "prompt_logprobs", "prompt_logprobs cannot be streamed");
 }
 
 static void read_generation(struct reader *reader, struct api_request *request)
@@ -270,7 +338,16 @@ static void read_generation(struct reader *reader, struct api_request *request)
     read_sampling(reader, request);
     read_stops(reader, request);
     read_max_tokens(reader, request);
+    read_min_tokens(reader, request);
+    read_biases(reader, request);
     read_streaming(reader, request);
+    read_choices(reader, request);
+    read_prompt_options(reader, request);
+    response_format_read(reader, request);
+    const json_t *priority = value_get(reader->object, "priority");
+    if (priority && !value_to_integer(priority, &request->priority))
+        reader_refuse(reader, "priority", "priority must be an integer");
+    reader_bool(reader, "return_block_map", &request->return_block_map);
     request->skip_special_tokens = true;
     reader_bool(reader, "skip_special_tokens", &request->skip_special_tokens);
     reader_bool(reader, "return_token_ids", &request->return_token_ids);
@@ -287,7 +364,7 @@ static void read_generation(struct reader *reader, struct api_request *request)
 static void read_chat(struct reader *reader, struct api_request *request)
 {
     read_conversation(reader, request);
-    refuse_tool_calls(reader, request);
+    tool_choice_read(reader, request);
     refuse_unless_empty(reader, "echo");
     reader_bool(reader, "logprobs", &request->logprobs);
     reader_int32(reader, "top_logprobs", 0, API_MAX_TOP_LOGPROBS, &request->n_top_logprobs);
@@ -311,14 +388,20 @@ static void read_packed(struct reader *reader, struct api_request *request)
     read_packed_prompts(reader, request);
     refuse_unless_empty(reader, "echo");
     refuse_unless_empty(reader, "stream");
+    refuse_unless_empty(reader, "return_block_map");
     request->logprobs = true;
     read_generation(reader, request);
+    const char *name = request->n_choices > 1      ? "n"
+                       : request->n_candidates > 1 ? "best_of"
+                       : request->prompt_logprobs  ? "prompt_logprobs"
+                                                   : NULL;
+    if (name)
+        reader_refuse(reader, name, "%s is not supported on this route; use /v1/completions", name);
 }
 
 static void read_tokenize(struct reader *reader, struct api_request *request)
 {
     refuse_unless_empty(reader, "chat_template");
-    refuse_unless_empty(reader, "continue_final_message");
     if (value_get(reader->object, "messages"))
         read_conversation(reader, request);
     else if (json_is_string(value_get(reader->object, "prompt")))
@@ -375,7 +458,7 @@ void api_request_drop_document(struct api_request *request)
 {
     json_decref(request->document);
     request->document = request->messages = NULL;
-    request->tools = request->template_variables = NULL;
+    request->tools = request->template_variables = request->named_tool = request->schema = NULL;
     request->n_stops = 0;
     for (size_t i = 0; i < request->n_prompts; i++)
         request->prompts[i].text = (struct api_string){0};
@@ -388,5 +471,6 @@ void api_request_free(struct api_request *request)
         free(request->prompts[i].tokens);
     free(request->prompts);
     free(request->stop_tokens);
+    free(request->biases);
     *request = (struct api_request){0};
 }

@@ -11,7 +11,10 @@
 enum api_kind { API_CHAT, API_COMPLETION, API_PACKED, API_TOKENIZE, API_DETOKENIZE };
 
 enum {
-    API_MAX_PROMPTS = 4096,
+    API_MAX_PROMPTS = 4096, /* And answers, of all the prompts together. */
+    API_MAX_CHOICES = 128,  /* For one prompt. */
+    API_MAX_BIASES = 1024,
+    API_MAX_TOOLS = 1024,
     API_MAX_STOPS = 32,
     API_MAX_STOP_BYTES = 256,
     API_MAX_STOP_TOKENS = 256,
@@ -47,6 +50,13 @@ struct api_prompt {
     int32_t max_tokens; /* INT32_MAX for as many as fit. */
 };
 
+struct api_bias {
+    int32_t token;
+    float bias;
+};
+
+enum api_tool_choice { API_TOOLS_NONE, API_TOOLS_AUTO, API_TOOLS_REQUIRED };
+
 struct api_request {
     enum api_kind kind;
     json_t *document; /* Owns the strings and the JSON values below. */
@@ -57,22 +67,34 @@ struct api_request {
     /* As templates expect them: `developer` is `system`, and a tool call's arguments are an object. */
     json_t *messages;
     const json_t *tools, *template_variables; /* Or NULL. */
-    bool add_generation_prompt, add_special_tokens;
+    bool add_generation_prompt, continue_final_message, add_special_tokens;
+    int32_t n_kept_tokens; /* From the end of each prompt. 0 keeps all, and -1 as many as fit. */
+
+    enum api_tool_choice tool_choice; /* Unless none, there are tools, and each has a function with a name. */
+    const json_t *named_tool;         /* The one of them that is required, or NULL for any. */
+    bool one_call;
+    const json_t *schema; /* That the answer must be JSON of, or NULL. */
+
+    int32_t n_choices, n_candidates; /* For each prompt: so many of so many answers are returned. */
 
     struct api_sampling sampling;
     bool has_seed;
     int64_t seed;
+    struct api_bias *biases; /* Each token once. */
+    size_t n_biases;
+    int32_t min_tokens;
+    int64_t priority;
     struct api_string stops[API_MAX_STOPS];
     size_t n_stops;
     int32_t *stop_tokens;
     size_t n_stop_tokens;
-    bool ignore_eos;
+    bool ignore_eos, include_stop;
     char cache_salt[API_MAX_SALT_BYTES + 1];
 
-    bool stream, include_usage;
-    bool echo, skip_special_tokens, return_token_ids;
-    bool logprobs;
-    int32_t n_top_logprobs;
+    bool stream, include_usage, continuous_usage, return_progress;
+    bool echo, skip_special_tokens, return_token_ids, return_block_map;
+    bool logprobs, prompt_logprobs;
+    int32_t n_top_logprobs, n_top_prompt_logprobs;
 };
 
 /* Parsing rewrites `body`, which is not needed afterwards. Free the request whether or not it fails. */

@@ -186,6 +186,9 @@ static int open_port(struct server *server, struct error *err)
         .host = options->host,
         .port = options->port,
         .api_key = options->api_key[0] ? options->api_key : NULL,
+        .allowed_origins = options->allowed_origins,
+        .sse_keep_alive_s = options->sse_keep_alive_s,
+        .enable_reset_prefix_cache = options->enable_reset_prefix_cache,
         .model = options->model,
         .model_name = options->served.names[0],
     };

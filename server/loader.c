@@ -11,7 +11,22 @@ static int load_text(struct service *service, const char *folder, const struct o
     int rc = tokenizer_load(&service->tokenizer, folder, err);
     if (rc == -ENOENT && !options->chat_template)
         return 0;
-    return rc < 0 ? rc : chat_template_load(&service->template, folder, options->chat_template, err);
+    if (rc < 0 || chat_template_load(&service->template, folder, options->chat_template, err) < 0)
+        return error_status(err);
+    service->markup = markup_choose(service->template, options->tool_call_parser, options->reasoning_parser);
+    return special_tokens_load(&service->special_tokens, folder, err);
+}
+
+/* A model whose output cannot be masked can still do the rest. */
+static int index_vocabulary(struct service *service, const struct model_info *info, struct error *err)
+{
+    struct error *fault = &service->vocabulary_fault;
+    if (!service->tokenizer)
+        error_format(fault, ENOTSUP, "it has no tokenizer.json");
+    else if (grammar_vocabulary_new(&service->vocabulary, service->tokenizer, info->vocab_size,
+                                    info->eos_tokens, (size_t)info->n_eos_tokens, fault) == -ENOMEM)
+        return error_set(err, ENOMEM, "out of memory");
+    return 0;
 }
 
 int loader_open_device(struct device **out, struct device_choice choice, struct error *err)
@@ -40,6 +55,13 @@ static struct api_model describe_model(const struct model_info *info, const stru
     };
 }
 
+static void report_markup(const struct markup *markup)
+{
+    log_info("tool calls: %s%s; reasoning: %s", markup->calls ? markup->calls->name : "only when required",
+             markup->spells_tools ? ", explained in the system message" : "",
+             markup->thinking == THINKING_NEVER ? "none" : "in " THINKING_OPEN);
+}
+
 static void report(const struct loaded *loaded)
 {
     const struct service *service = &loaded->service;
@@ -52,6 +74,8 @@ static void report(const struct loaded *loaded)
         log_warning("the model has no tokenizer.json, so it serves token ids only");
     else if (!service->template)
         log_warning("the model has no chat template, so chat needs --chat-template");
+    else
+        report_markup(&service->markup);
 }
 
 int loader_load(struct loaded *out, const struct options *options, void (*wake)(void *context), void *context,
@@ -70,6 +94,7 @@ int loader_load(struct loaded *out, const struct options *options, void (*wake)(
     if (loader_open_device(&out->device, options->device, err) < 0 ||
         hub_resolve(folder, &request, err) < 0 || load_text(service, folder, options, err) < 0 ||
         model_load(&out->model, folder, out->device, &options->model_options, err) < 0 ||
+        index_vocabulary(service, model_info(out->model), err) < 0 ||
         engine_start(&service->engine, out->device, out->model, &engine_options, err) < 0) {
         loader_unload(out);
         return error_status(err);
@@ -86,6 +111,8 @@ void loader_unload(struct loaded *loaded)
     model_free(loaded->model);
     if (loaded->device)
         loaded->device->ops->close(loaded->device);
+    grammar_vocabulary_free(loaded->service.vocabulary);
+    json_decref(loaded->service.special_tokens);
     chat_template_free(loaded->service.template);
     tokenizer_free(loaded->service.tokenizer);
     *loaded = (struct loaded){0};

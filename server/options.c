@@ -3,6 +3,7 @@
 #include "base/macros.h"
 #include "proto/json_write.h"
 #include "server/spelling.h"
+#include "server/text/answer/markup.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -105,6 +106,13 @@ static int parse_enum(const struct flag *flag, const char *text, void *field, st
         return error_set(err, EINVAL, "expected %s, not '%s'", flag->value, text);
     *(int *)field = index;
     return 0;
+}
+
+/* Keeps the word itself. */
+static int parse_word(const struct flag *flag, const char *text, void *field, struct error *err)
+{
+    int index;
+    return parse_enum(flag, text, &index, err) < 0 ? error_status(err) : parse_string(flag, text, field, err);
 }
 
 /* A switch, or a choice between two words. */
@@ -244,12 +252,12 @@ static const struct flag flags[] = {
      .help = "The names that requests may use; replies carry the first. Default: MODEL."},
     {"chat-template", "FILE|TEXT", parse_string, AT(chat_template),
      .help = "A Jinja template in place of the model's own."},
-    {"tool-call-parser", "NAME", parse_string, AT(tool_call_parser),
-     .help = "How the model writes tool calls: hermes, llama3_json, none... Default: auto, from the template."},
+    {"tool-call-parser", CALL_PARSER_NAMES, parse_word, AT(tool_call_parser),
+     .help = "How the model writes tool calls. auto goes by the chat template."},
     {"enable-auto-tool-choice", NULL, parse_bool, AT(enable_auto_tool_choice),
      .help = "Has no effect, since tool calls are always on. For scripts written for vLLM."},
-    {"reasoning-parser", "NAME", parse_string, AT(reasoning_parser),
-     .help = "How the model marks its thinking: qwen3, none... Default: auto, from the template."},
+    {"reasoning-parser", REASONING_PARSER_NAMES, parse_word, AT(reasoning_parser),
+     .help = "How the model marks its thinking. auto goes by the chat template."},
     {"load-format", "auto|dummy", parse_bool, AT(model_options.dummy_weights),
      .help = "dummy makes random weights from config.json alone, for benchmarks."},
 

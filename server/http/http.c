@@ -2,12 +2,14 @@
 
 #include "base/log.h"
 #include "base/macros.h"
+#include "proto/openapi.h"
+#include "server/http/access.h"
 #include "server/http/job.h"
+#include "server/http/page/page.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <time.h>
 
 enum { CLIENT_CLOSED_REQUEST = 499 }; /* nginx's word for it, in the log only. */
@@ -41,11 +43,18 @@ static bool refuse_unless_ready(const struct http *http, struct call *call)
     return true;
 }
 
-static void respond_ok(struct call *call)
+static void respond_with_copy(struct call *call, const char *content_type, const char *bytes,
+                              size_t size_bytes)
 {
     struct buffer body = {0};
-    buffer_append_string(&body, "{\"status\":\"ok\"}");
-    call_respond(call, "application/json", &body);
+    buffer_append(&body, bytes, size_bytes);
+    call_respond(call, content_type, &body);
+}
+
+static void respond_ok(struct call *call)
+{
+    static const char ok[] = "{\"status\":\"ok\"}";
+    respond_with_copy(call, "application/json", ok, strlen(ok));
 }
 
 static void get_health(struct http *http, struct call *call)
@@ -93,12 +102,69 @@ static void get_model(struct http *http, struct call *call)
     }
 }
 
-static const struct route {
-    const char *path;                                  /* With a final slash, it matches all that is below. */
-    void (*get)(struct http *http, struct call *call); /* Without it, the route is a POST of this kind: */
+static void get_tokenizer_info(struct http *http, struct call *call)
+{
+    const struct service *service = http->jobs.service;
+    struct buffer body = {0};
+    api_write_tokenizer_info(&body, service->special_tokens,
+                             service->template ? chat_template_source(service->template) : NULL);
+    call_respond(call, "application/json", &body);
+}
+
+static void get_version(struct http *http, struct call *call)
+{
+    (void)http;
+    static const char version[] = "{\"version\":\"" SKIMD_VERSION "\"}";
+    respond_with_copy(call, "application/json", version, strlen(version));
+}
+
+static void get_openapi(struct http *http, struct call *call)
+{
+    (void)http;
+    respond_with_copy(call, "application/yaml", api_description.bytes, api_description.size_bytes);
+}
+
+static void get_page(struct http *http, struct call *call)
+{
+    (void)http;
+    const struct page_file *file = page_find(call->path);
+    respond_with_copy(call, file->content_type, file->data, file->size_bytes);
+    call_add_header(call, "Content-Security-Policy", PAGE_SECURITY_POLICY);
+    call_add_header(call, "X-Content-Type-Options", "nosniff");
+    call_add_header(call, "Cache-Control", "no-cache");
+}
+
+static void reset_prefix_cache(struct http *http, struct call *call)
+{
+    if (http->options.enable_reset_prefix_cache) {
+        engine_reset_prefix_cache(http->jobs.service->engine);
+        respond_ok(call);
+    } else {
+        struct api_error err;
+        api_error_format(&err, HTTP_NOT_FOUND, NULL, NULL,
+                         "%s is off; start the server with --enable-reset-prefix-cache", call->path);
+        call_refuse(call, &err);
+    }
+}
+
+/* Each is as the one before, and more. */
+enum openness {
+    NEEDS_MODEL,
+    NEEDS_KEY, /* Answered in any phase. */
+    PUBLIC,    /* Without a key. */
+    PROBE,     /* Without a line in the log. */
+};
+
+struct route {
+    const char *path; /* With a final slash, it matches all that is below. */
+    /* One of these answers at once, or else the route is a POST that becomes a job of this kind. */
+    void (*get)(struct http *http, struct call *call);
+    void (*post)(struct http *http, struct call *call);
     enum api_kind kind;
-    bool is_probe; /* Always answered, without a key and without a line in the log. */
-} routes[] = {
+    enum openness openness;
+};
+
+static const struct route routes[] = {
     {"/v1/chat/completions", .kind = API_CHAT},
     {"/v1/completions", .kind = API_COMPLETION},
     {"/v1/packed", .kind = API_PACKED},
@@ -106,19 +172,24 @@ static const struct route {
     {"/detokenize", .kind = API_DETOKENIZE},
     {"/v1/models", .get = get_models},
     {models_prefix, .get = get_model},
-    {"/health", .get = get_health, .is_probe = true},
-    {"/livez", .get = get_livez, .is_probe = true},
-    {"/metrics", .get = get_metrics, .is_probe = true},
+    {"/tokenizer_info", .get = get_tokenizer_info},
+    {"/reset_prefix_cache", .post = reset_prefix_cache},
+    {"/version", .get = get_version, .openness = NEEDS_KEY},
+    {"/openapi.yaml", .get = get_openapi, .openness = NEEDS_KEY},
+    {"/health", .get = get_health, .openness = PROBE},
+    {"/livez", .get = get_livez, .openness = PROBE},
+    {"/metrics", .get = get_metrics, .openness = PROBE},
 };
 
 static const struct route *find_route(const char *path)
 {
+    static const struct route page = {.get = get_page, .openness = PUBLIC};
     for (const struct route *route = routes; route < routes + ARRAY_LEN(routes); route++) {
         size_t size_bytes = strlen(route->path);
         if (strncmp(path, route->path, size_bytes) == 0 && (!path[size_bytes] || path[size_bytes - 1] == '/'))
             return route;
     }
-    return NULL;
+    return page_find(path) ? &page : NULL;
 }
 
 static bool allows_method(const struct route *route, const char *method)
@@ -127,48 +198,23 @@ static bool allows_method(const struct route *route, const char *method)
                       : strcmp(method, "POST") == 0;
 }
 
-/* The key */
-
-/* The time taken depends on the length of the guess alone. */
-static bool is_key(const char *guess, const char *key)
-{
-    size_t n_guess_bytes = strlen(guess), n_key_bytes = strlen(key);
-    volatile unsigned char difference = n_guess_bytes != n_key_bytes;
-    for (size_t i = 0; i < n_guess_bytes; i++)
-        difference |= (unsigned char)(guess[i] ^ key[i % n_key_bytes]);
-    return difference == 0;
-}
-
-static bool is_authorized(const struct http *http, const struct call *call)
-{
-    static const char scheme[] = "Bearer ";
-    if (!http->options.api_key)
-        return true;
-    const char *value = call_header(call, "Authorization");
-    if (!value || strncasecmp(value, scheme, strlen(scheme)) != 0)
-        return false;
-    value += strlen(scheme);
-    return is_key(value + strspn(value, " "), http->options.api_key);
-}
-
 /* Calls */
 
 static void on_head(void *context, struct call *call)
 {
     const struct http *http = context;
     const struct route *route = find_route(call->path);
+    bool needs_key = http->options.api_key && !(route && route->openness >= PUBLIC);
+    if (access_answer_cors(call, http->options.allowed_origins) ||
+        (needs_key && access_refuse_without_key(call, http->options.api_key)))
+        return;
     struct api_error err;
-    if (!(route && route->is_probe) && !is_authorized(http, call)) {
-        api_error_format(&err, HTTP_UNAUTHORIZED, NULL, "invalid_api_key",
-                         "the API key is missing or wrong; send the header `Authorization: Bearer KEY`");
-        call_refuse(call, &err);
-        call_add_header(call, "WWW-Authenticate", "Bearer");
-    } else if (!route) {
+    if (!route) {
         api_error_format(&err, HTTP_NOT_FOUND, NULL, NULL,
                          "there is no route %.200s; the OpenAI API is under /v1", call->path);
         call_refuse(call, &err);
     } else if (!allows_method(route, call->method)) {
-        api_error_format(&err, HTTP_METHOD_NOT_ALLOWED, NULL, NULL, "%s takes %s", route->path,
+        api_error_format(&err, HTTP_METHOD_NOT_ALLOWED, NULL, NULL, "%.200s takes %s", call->path,
                          route->get ? "GET" : "POST");
         call_refuse(call, &err);
         call_add_header(call, "Allow", route->get ? "GET, HEAD" : "POST");
@@ -179,10 +225,12 @@ static void on_body(void *context, struct call *call)
 {
     struct http *http = context;
     const struct route *route = find_route(call->path);
-    if (!route->is_probe && refuse_unless_ready(http, call))
+    if (route->openness == NEEDS_MODEL && refuse_unless_ready(http, call))
         return;
     if (route->get) {
         route->get(http, call);
+    } else if (route->post) {
+        route->post(http, call);
     } else if ((call->user = job_start(&http->jobs, call, route->kind))) {
         http->n_open_requests++;
     } else {
@@ -200,21 +248,27 @@ static bool on_pull(void *context, struct call *call, struct buffer *out)
 
 static void log_call(const struct call *call, bool delivered)
 {
-    struct buffer details = {0};
-    if (call->user)
-        job_describe(call->user, &details);
-    double duration_ms = (double)((int64_t)uv_hrtime() - call->started_ns) / 1e6;
-    log_info("%.16s %.200s %u %.1f ms id=%s%s", call->method, call->path,
-             delivered ? call->status : CLIENT_CLOSED_REQUEST, duration_ms, call->request_id,
-             details.data ? details.data : "");
-    buffer_free(&details);
+    enum { N_CALL_FIELDS = 5 };
+    unsigned status = delivered ? call->status : CLIENT_CLOSED_REQUEST;
+    int64_t duration_us = ((int64_t)uv_hrtime() - call->started_ns) / 1000;
+    double duration_ms = (double)duration_us / 1e3;
+    struct log_field fields[N_CALL_FIELDS + MAX_JOB_FIELDS] = {
+        {"method", .text = call->method, .in_message = true},
+        {"path", .text = call->path, .in_message = true},
+        {"status", .number = status, .in_message = true},
+        {"duration_ms", .number = duration_ms, .in_message = true},
+        {"id", .text = call->request_id},
+    };
+    size_t n_fields = N_CALL_FIELDS + (call->user ? job_describe(call->user, fields + N_CALL_FIELDS) : 0);
+    log_record(LOG_LEVEL_INFO, fields, n_fields, "%.16s %.200s %u %.1f ms", call->method, call->path, status,
+               duration_ms);
 }
 
 static void on_end(void *context, struct call *call, bool delivered)
 {
     struct http *http = context;
     const struct route *route = find_route(call->path);
-    if (route && route->is_probe)
+    if (route && route->openness == PROBE)
         return;
     http->metrics.n_responses[call->status]++;
     log_call(call, delivered);
@@ -234,12 +288,18 @@ int http_open(struct http **out, uv_loop_t *loop, const struct http_options *opt
     http->options = *options;
     http->jobs = (struct jobs){.loop = loop, .metrics = &http->metrics};
     const struct transport_handlers handlers = {on_head, on_body, on_pull, on_end, http};
-    int rc = transport_open(&http->transport, loop, options->host, options->port, &handlers, err);
+    int rc = transport_open(&http->transport, loop, options->host, options->port, options->sse_keep_alive_s,
+                            &handlers, err);
     if (rc < 0)
         free(http);
     else
         *out = http;
     return rc;
+}
+
+void http_stop_accepting(struct http *http)
+{
+    transport_stop_accepting(http->transport);
 }
 
 void http_close(struct http *http)

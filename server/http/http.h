@@ -11,7 +11,10 @@ struct http;
 struct http_options {
     const char *host;
     int port;
-    const char *api_key;    /* NULL lets everybody in. */
+    const char *api_key;         /* NULL lets everybody in. */
+    const char *allowed_origins; /* See access_answer_cors(). */
+    double sse_keep_alive_s;     /* 0 is off. */
+    bool enable_reset_prefix_cache;
     const char *model;      /* The folder or hub name. */
     const char *model_name; /* For the metrics, which come before the service. */
 };
@@ -24,6 +27,9 @@ enum http_phase {
 };
 
 int http_open(struct http **out, uv_loop_t *loop, const struct http_options *options, struct error *err);
+
+/* Gives up the port, and goes on with the connections that are open. */
+void http_stop_accepting(struct http *http);
 
 /* Drops the connections and cancels their work. Let the loop run out, then free it. */
 void http_close(struct http *http);

@@ -3,25 +3,22 @@
 #include "base/macros.h"
 #include "server/http/output.h"
 #include "server/http/prompts.h"
-#include "server/http/random.h"
+#include "server/http/submit.h"
 
-#include <assert.h>
-#include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-static_assert(API_MAX_TOP_LOGPROBS <= (int)MAX_TOP_LOGPROBS, "the device cannot report that many");
-
 enum { LARGE_BODY_BYTES = 1 << 20 };
 
-/* One prompt on its way through the engine. */
+/* One answer on its way through the engine. */
 struct sequence {
     struct job *job;
     struct request *request; /* NULL before it is submitted and after it is released. */
     struct output output;
     int64_t last_token_ns;
+    size_t n_prompt_tokens;
+    int32_t n_cached_tokens, n_prefilled_tokens; /* As counted in the job's progress. */
     bool heard_from, finished;
     bool has_news; /* Its choice holds something for a stream. */
 
@@ -57,7 +54,10 @@ struct job {
     bool refused;
     struct api_error refusal;
     struct api_request request;
+    struct rules rules;
     struct api_reply reply;
+    struct api_progress progress;
+    bool has_progress; /* That a stream has not been sent. */
     struct sequence *sequences;
     size_t n_sequences, n_unfinished;
 };
@@ -72,6 +72,7 @@ static void free_if_unused(struct job *job)
         output_free(&job->sequences[i].output);
     free(job->sequences);
     api_reply_free(&job->reply);
+    rules_free(&job->rules);
     api_request_free(&job->request);
     buffer_free(&job->body);
     LIST_REMOVE(job, link);
@@ -132,16 +133,20 @@ void job_end(struct job *job)
     free_if_unused(job);
 }
 
-void job_describe(const struct job *job, struct buffer *out)
+size_t job_describe(const struct job *job, struct log_field fields[static MAX_JOB_FIELDS])
 {
     const struct api_usage *usage = &job->reply.usage;
-    if (job->submitted)
-        buffer_printf(out, " prompt=%" PRId64 " cached=%" PRId64 " generated=%" PRId64,
-                      usage->n_prompt_tokens, usage->n_cached_tokens, usage->n_completion_tokens);
+    size_t n_fields = 0;
+    if (job->submitted) {
+        fields[n_fields++] = (struct log_field){"prompt", .number = (double)usage->n_prompt_tokens};
+        fields[n_fields++] = (struct log_field){"cached", .number = (double)usage->n_cached_tokens};
+        fields[n_fields++] = (struct log_field){"generated", .number = (double)usage->n_completion_tokens};
+    }
     if (job->state == JOB_FAILED && job->error.param)
-        buffer_printf(out, " param=%s", job->error.param);
+        fields[n_fields++] = (struct log_field){"param", .text = job->error.param};
     if (job->state == JOB_FAILED && job->error.status >= HTTP_INTERNAL_ERROR)
-        buffer_printf(out, " error=\"%s\"", job->error.message);
+        fields[n_fields++] = (struct log_field){"error", .text = job->error.message};
+    return n_fields;
 }
 
 /* Replying */
@@ -155,6 +160,7 @@ static void report_progress(struct job *job)
     if (job->request.stream) {
         call_wake(job->call);
     } else if (job->state == JOB_DONE) {
+        api_reply_keep_best(&job->reply, &job->request);
         api_write_reply(&job->body, &job->reply);
         call_respond(job->call, "application/json", &job->body);
     }
@@ -162,6 +168,9 @@ static void report_progress(struct job *job)
 
 bool job_pull(struct job *job, struct buffer *out)
 {
+    if (job->has_progress)
+        api_write_progress_event(out, &job->reply, &job->progress);
+    job->has_progress = false;
     for (size_t i = 0; i < job->n_sequences; i++) {
         struct sequence *sequence = &job->sequences[i];
         if (sequence->has_news && !sequence->scoring) {
@@ -199,14 +208,31 @@ static void after_score_prompt(uv_work_t *work, int status)
     free_if_unused(job);
 }
 
+/* A prompt counts once, however many answers it has. */
+static bool is_first_of_prompt(const struct sequence *sequence)
+{
+    return (sequence - sequence->job->sequences) % sequence->job->request.n_candidates == 0;
+}
+
+static void take_progress(struct sequence *sequence, const struct request_update *update)
+{
+    struct job *job = sequence->job;
+    job->progress.n_cached_tokens += update->n_cached_tokens - sequence->n_cached_tokens;
+    job->progress.n_processed_tokens += update->n_prefilled_tokens - sequence->n_prefilled_tokens;
+    sequence->n_cached_tokens = update->n_cached_tokens;
+    sequence->n_prefilled_tokens = update->n_prefilled_tokens;
+    job->has_progress = true;
+}
+
 static void take_first_update(struct sequence *sequence, const struct request_update *update)
 {
     struct job *job = sequence->job;
     sequence->heard_from = true;
-    job->reply.usage.n_cached_tokens += update->n_cached_tokens;
+    if (is_first_of_prompt(sequence))
+        job->reply.usage.n_cached_tokens += update->n_cached_tokens;
     if (update->scheduled_ns != 0)
         metrics_observe(job->jobs->metrics, LATENCY_QUEUE, update->scheduled_ns - update->submitted_ns, 1);
-    if (job->request.echo && job->request.logprobs) {
+    if (submit_scores_prompt(&job->request, (size_t)(sequence - job->sequences))) {
         sequence->scoring = true;
         sequence->prompt_scores = update->prompt;
         sequence->work.data = sequence;
@@ -242,15 +268,23 @@ static void take_update(struct sequence *sequence, const struct request_update *
         fail(job, &err);
         return;
     }
+    if (!sequence->heard_from && job->request.return_progress && is_first_of_prompt(sequence)) {
+        take_progress(sequence, update);
+        if ((size_t)update->n_prefilled_tokens < sequence->n_prompt_tokens) {
+            report_progress(job);
+            return;
+        }
+    }
     if (!sequence->heard_from)
         take_first_update(sequence, update);
     time_tokens(sequence, update);
     sequence->has_news = true;
-    enum finish_reason reason = output_add_tokens(&sequence->output, &update->output, update->finish);
+    enum finish_reason reason = output_add_tokens(&sequence->output, update);
     if (reason != FINISH_NONE) {
         enum outcome outcome = reason == FINISH_STOP ? OUTCOME_STOP : OUTCOME_LENGTH;
-        job->reply.choices[sequence - job->sequences].finish_reason = outcome_name(outcome);
         metrics_observe(job->jobs->metrics, LATENCY_REQUEST, update->updated_ns - job->started_ns, 1);
+        metrics_observe_end(job->jobs->metrics, update, (int32_t)sequence->n_prompt_tokens,
+                            job->reply.choices[sequence - job->sequences].n_tokens);
         finish(sequence, outcome);
     }
     report_progress(job);
@@ -265,69 +299,19 @@ void jobs_poll(struct jobs *jobs)
 
 /* Submitting */
 
-static struct request_params params_of(struct job *job, size_t index, const int32_t *stop_tokens,
-                                       int32_t n_stop_tokens)
-{
-    const struct api_request *request = &job->request;
-    const struct api_sampling *sampling = &request->sampling;
-    return (struct request_params){
-        .prompt = request->prompts[index].tokens,
-        .n_prompt = (int32_t)request->prompts[index].n_tokens,
-        .max_tokens = request->prompts[index].max_tokens,
-        .stop_tokens = stop_tokens,
-        .n_stop_tokens = n_stop_tokens,
-        .sampling.seed = request->has_seed ? (uint64_t)request->seed : random_u64(),
-        .sampling.top_k = sampling->top_k,
-        .sampling.temperature = sampling->temperature,
-        .sampling.top_p = sampling->top_p,
-        .sampling.min_p = sampling->min_p,
-        .sampling.repetition_penalty = sampling->repetition_penalty,
-        .sampling.frequency_penalty = sampling->frequency_penalty,
-        .sampling.presence_penalty = sampling->presence_penalty,
-        .n_top_logprobs = request->n_top_logprobs,
-        .score_prompt = request->echo && request->logprobs,
-        .cache_salt = request->cache_salt[0] ? request->cache_salt : NULL,
-        .user = &job->sequences[index],
-    };
-}
-
-static int explain_rejection(const struct job *job, const struct error *cause, struct api_error *err)
-{
-    switch (cause->code) {
-    case EAGAIN:
-        return api_fail(err, HTTP_TOO_MANY_REQUESTS, NULL, NULL, "%s", cause->message);
-    case ENOMEM:
-        return api_out_of_memory(err);
-    case EIO:
-        return api_fail(err, HTTP_INTERNAL_ERROR, NULL, NULL, "%s", cause->message);
-    default:
-        return api_invalid(err, job->request.prompt_field, "%s", cause->message);
-    }
-}
-
 static int submit(struct job *job, struct api_error *err)
 {
-    const struct model_info *info = job->service->info;
-    int32_t stop_tokens[MAX_EOS_TOKENS + API_MAX_STOP_TOKENS], n_stop_tokens = 0;
-    for (int32_t i = 0; i < info->n_eos_tokens && !job->request.ignore_eos; i++)
-        stop_tokens[n_stop_tokens++] = info->eos_tokens[i];
-    for (size_t i = 0; i < job->request.n_stop_tokens; i++)
-        stop_tokens[n_stop_tokens++] = job->request.stop_tokens[i];
-
     int rc = 0;
-    struct request_params *params = calloc(job->n_sequences, sizeof *params);
+    void **users = calloc(job->n_sequences, sizeof *users);
     struct request **requests = calloc(job->n_sequences, sizeof(struct request *));
-    if (!params || !requests) {
+    if (!users || !requests) {
         rc = api_out_of_memory(err);
         goto free_arrays;
     }
     for (size_t i = 0; i < job->n_sequences; i++)
-        params[i] = params_of(job, i, stop_tokens, n_stop_tokens);
-    struct error cause;
-    if (engine_submit(job->service->engine, params, (int32_t)job->n_sequences, requests, &cause) < 0) {
-        rc = explain_rejection(job, &cause, err);
+        users[i] = &job->sequences[i];
+    if ((rc = submit_request(job->service, &job->request, &job->rules, users, requests, err)) < 0)
         goto free_arrays;
-    }
     for (size_t i = 0; i < job->n_sequences; i++)
         job->sequences[i].request = requests[i];
     job->n_unfinished = job->n_sequences;
@@ -335,26 +319,35 @@ static int submit(struct job *job, struct api_error *err)
     job->state = JOB_RUNNING;
 free_arrays:
     free(requests);
-    free(params);
+    free(users);
     return rc;
 }
 
 /* Preparing, on a worker */
 
-static int prepare_generation(struct job *job, struct api_error *err)
+static int prepare_generation(struct job *job, enum thinking thinking, struct api_error *err)
 {
     const struct service *service = job->service;
     const struct api_request *request = &job->request;
+    struct api_reply *reply = &job->reply;
+    if (rules_init(&job->rules, service, request, thinking, err) < 0)
+        return -1;
     const struct api_envelope envelope = {
         .id = job->id, .model = service->model.names[0], .created_s = time(NULL)};
-    job->sequences = calloc(request->n_prompts, sizeof *job->sequences);
-    if (!job->sequences || !api_reply_init(&job->reply, request, &envelope))
+    if (!api_reply_init(reply, request, &envelope) ||
+        !(job->sequences = calloc(reply->n_choices, sizeof *job->sequences)))
         return api_out_of_memory(err);
-    job->reply.with_token_ids |= !service->tokenizer; /* They are all that it has to say. */
-    job->n_sequences = request->n_prompts;
+    reply->with_token_ids |= !service->tokenizer; /* They are all that it has to say. */
+    if (request->return_block_map) {
+        reply->block_map.block_tokens = service->info->selection.block_tokens;
+        reply->block_map.n_lists = service->info->selection.n_lists;
+    }
+    job->progress.n_tokens = reply->usage.n_prompt_tokens;
+    job->n_sequences = reply->n_choices;
     for (size_t i = 0; i < job->n_sequences; i++) {
         job->sequences[i].job = job;
-        if (!output_init(&job->sequences[i].output, service->tokenizer, request, &job->reply, i))
+        job->sequences[i].n_prompt_tokens = request->prompts[i / (size_t)request->n_candidates].n_tokens;
+        if (!output_init(&job->sequences[i].output, service, request, &job->rules, reply, i))
             return api_out_of_memory(err);
     }
     return 0;
@@ -376,14 +369,15 @@ static void prepare(uv_work_t *work)
     int rc = api_request_parse(&job->request, job->kind, job->body.data, job->body.size_bytes,
                                &service->model, &job->refusal);
     buffer_free(&job->body);
-    if (rc < 0 || prompts_encode(service, &job->request, &job->refusal) < 0)
+    enum thinking thinking = THINKING_NEVER;
+    if (rc < 0 || prompts_encode(service, &job->request, &thinking, &job->refusal) < 0)
         job->refused = true;
     else if (job->kind == API_TOKENIZE)
         api_write_tokenized(&job->body, job->request.prompts, engine_limits(service->engine)->max_model_len);
     else if (job->kind == API_DETOKENIZE)
         write_detokenized(job);
     else
-        job->refused = prepare_generation(job, &job->refusal) < 0;
+        job->refused = prepare_generation(job, thinking, &job->refusal) < 0;
     api_request_drop_document(&job->request);
 }
 

@@ -3,6 +3,7 @@
  * A worker parses and tokenizes it. Its prompts then go to the engine, all or none, and their tokens become
  * the reply as they arrive. A job frees itself once its call has ended and no worker has it. */
 #pragma once
+#include "base/log.h"
 #include "proto/reply.h"
 #include "server/http/metrics.h"
 #include "server/http/service.h"
@@ -26,8 +27,10 @@ struct job *job_start(struct jobs *jobs, struct call *call, enum api_kind kind);
 
 bool job_pull(struct job *job, struct buffer *out); /* See on_pull(). */
 
-/* Appends a few words for the log, never any of the client's text. */
-void job_describe(const struct job *job, struct buffer *out);
+enum { MAX_JOB_FIELDS = 5 };
+
+/* Fills in fields for the log, never with any of the client's text, and returns how many. */
+size_t job_describe(const struct job *job, struct log_field fields[static MAX_JOB_FIELDS]);
 
 /* The call has ended: cancels what still runs. The job must not be used again. */
 void job_end(struct job *job);

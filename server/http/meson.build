@@ -10,10 +10,11 @@ microhttpd = declare_dependency(
 
 subdir('page')
 
-http_deps = [page_dep, proto_dep, text_dep, template_dep, engine_dep, libuv]
+http_deps = [page_dep, proto_dep, text_dep, answer_dep, grammar_dep, engine_dep, libuv]
 http_dep = declare_dependency(
   link_with: static_library('http',
-    'http.c', 'job.c', 'listen.c', 'metrics.c', 'output.c', 'prompts.c', 'transport.c',
+    'access.c', 'block_map.c', 'constraint.c', 'http.c', 'job.c', 'listen.c', 'metrics.c', 'output.c',
+    'prompts.c', 'rules.c', 'submit.c', 'transport.c',
     dependencies: [http_deps, microhttpd],
   ),
   dependencies: http_deps,

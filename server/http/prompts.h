@@ -4,8 +4,10 @@
 #include "base/buffer.h"
 #include "server/http/service.h"
 
-/* Gives every prompt its tokens. For a request that generates, also checks that they fit the model. */
-int prompts_encode(const struct service *service, struct api_request *request, struct api_error *err);
+/* Gives every prompt its tokens. For a request that generates, also checks that they fit the model.
+ * A chat also sets *thinking, to how its answer begins. */
+int prompts_encode(const struct service *service, struct api_request *request, enum thinking *thinking,
+                   struct api_error *err);
 
 /* Appends the prompt's text as it was sent, or else as its tokens spell it. */
 void prompt_decode(const struct tokenizer *tokenizer, const struct api_prompt *prompt, bool skip_special,

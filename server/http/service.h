@@ -4,7 +4,8 @@
 #include "proto/request.h"
 #include "server/engine/engine.h"
 #include "server/model/model.h"
-#include "server/text/chat_template.h"
+#include "server/text/answer/markup.h"
+#include "server/text/grammar/grammar.h"
 #include "server/text/tokenizer.h"
 
 struct service {
@@ -12,5 +13,9 @@ struct service {
     const struct model_info *info;
     struct tokenizer *tokenizer;    /* NULL: token ids only. */
     struct chat_template *template; /* NULL: no chat. */
+    struct markup markup;
+    json_t *special_tokens;                /* See special_tokens_load(). NULL without a tokenizer. */
+    struct grammar_vocabulary *vocabulary; /* NULL: no structured output, because of... */
+    struct error vocabulary_fault;         /* ...this. */
     struct api_model model;
 };

@@ -22,6 +22,7 @@
 enum {
     IDLE_TIMEOUT_S = 120, /* Above the 60 s of load balancers, so that they are the ones to close. */
     STREAM_BLOCK_BYTES = 4096,
+    KEEP_ALIVE_CHECK_MS = 1000,
 };
 
 struct exchange {
@@ -33,7 +34,8 @@ struct exchange {
     struct MHD_Response *response; /* From the answer until it is queued. */
     struct buffer events;          /* Pulled from a stream... */
     size_t n_sent_bytes;           /* ...and how much of that has been handed on. */
-    bool has_body, stream_ended;
+    uint64_t silent_since_ms;      /* Of a stream, in the loop's time. */
+    bool has_body, is_stream, stream_ended;
     bool suspended, watched;
     bool abandoned; /* The client has gone, or cannot be answered. */
 };
@@ -46,6 +48,8 @@ struct transport {
     int hangups_fd;
     uv_poll_t daemon_poll, hangups_poll;
     uv_timer_t timeout;
+    uv_timer_t keep_alive; /* Runs while there are streams. */
+    uint64_t keep_alive_ms;
     uv_idle_t run_soon; /* Not a timer of 0 ms, which could keep the loop from polling. */
     int n_open_handles;
     char url[MAX_URL_BYTES];
@@ -151,6 +155,11 @@ static void answer(struct call *call, unsigned status, const char *content_type,
     exchange->abandoned |= !response;
     call_add_header(call, "Content-Type", content_type);
     call_add_header(call, "X-Request-Id", call->request_id);
+    if (call->allowed_origin) {
+        call_add_header(call, "Access-Control-Allow-Origin", call->allowed_origin);
+        call_add_header(call, "Access-Control-Expose-Headers", "Retry-After, X-Request-Id");
+        call_add_header(call, "Vary", "Origin");
+    }
     resume(exchange);
 }
 
@@ -186,6 +195,32 @@ void call_refuse(struct call *call, const struct api_error *err)
         call_add_header(call, "Retry-After", "1");
 }
 
+static uint64_t now_ms(const struct transport *transport)
+{
+    return uv_now(transport->keep_alive.loop);
+}
+
+static bool is_too_silent(const struct exchange *exchange)
+{
+    const struct transport *transport = exchange->transport;
+    return transport->keep_alive_ms > 0 &&
+           now_ms(transport) - exchange->silent_since_ms >= transport->keep_alive_ms;
+}
+
+static void on_keep_alive(uv_timer_t *timer)
+{
+    const struct transport *transport = timer->data;
+    bool has_streams = false;
+    for (struct exchange *exchange = LIST_FIRST(&transport->exchanges); exchange;
+         exchange = LIST_NEXT(exchange, link)) {
+        has_streams |= exchange->is_stream;
+        if (exchange->is_stream && is_too_silent(exchange))
+            resume(exchange);
+    }
+    if (!has_streams)
+        uv_timer_stop(timer);
+}
+
 static ssize_t read_stream(void *context, uint64_t position, char *out, size_t max_bytes)
 {
     (void)position;
@@ -196,6 +231,10 @@ static ssize_t read_stream(void *context, uint64_t position, char *out, size_t m
         buffer_truncate(events, 0);
         exchange->n_sent_bytes = 0;
         exchange->stream_ended = handlers->on_pull(handlers->context, &exchange->call, events);
+        if (events->size_bytes == 0 && is_too_silent(exchange))
+            buffer_append_string(events, ": keep-alive\n\n");
+        if (events->size_bytes > 0)
+            exchange->silent_since_ms = now_ms(exchange->transport);
     }
     size_t size_bytes = MIN(events->size_bytes - exchange->n_sent_bytes, max_bytes);
     if (size_bytes == 0 && exchange->stream_ended && !events->failed)
@@ -213,6 +252,13 @@ static ssize_t read_stream(void *context, uint64_t position, char *out, size_t m
 
 void call_stream(struct call *call)
 {
+    struct exchange *exchange = (struct exchange *)call;
+    struct transport *transport = exchange->transport;
+    exchange->is_stream = true;
+    exchange->silent_since_ms = now_ms(transport);
+    uint64_t period_ms = MIN(transport->keep_alive_ms, KEEP_ALIVE_CHECK_MS);
+    if (period_ms > 0 && !uv_is_active((uv_handle_t *)&transport->keep_alive))
+        uv_timer_start(&transport->keep_alive, on_keep_alive, period_ms, period_ms);
     answer(call, HTTP_OK, "text/event-stream; charset=utf-8",
            MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream, call, NULL));
     call_add_header(call, "Cache-Control", "no-cache");
@@ -376,20 +422,22 @@ static void start_handles(struct transport *transport, uv_loop_t *loop)
     uv_poll_init(loop, &transport->daemon_poll, daemon_fd);
     uv_poll_init(loop, &transport->hangups_poll, transport->hangups_fd);
     uv_timer_init(loop, &transport->timeout);
+    uv_timer_init(loop, &transport->keep_alive);
     uv_idle_init(loop, &transport->run_soon);
     transport->daemon_poll.data = transport->hangups_poll.data = transport;
-    transport->timeout.data = transport->run_soon.data = transport;
+    transport->timeout.data = transport->keep_alive.data = transport->run_soon.data = transport;
     uv_poll_start(&transport->daemon_poll, UV_READABLE, on_readable);
     uv_poll_start(&transport->hangups_poll, UV_READABLE, on_hangups);
 }
 
-int transport_open(struct transport **out, uv_loop_t *loop, const char *host, int port,
+int transport_open(struct transport **out, uv_loop_t *loop, const char *host, int port, double keep_alive_s,
                    const struct transport_handlers *handlers, struct error *err)
 {
     struct transport *transport = calloc(1, sizeof *transport);
     if (!transport)
         return error_set(err, ENOMEM, "out of memory");
     transport->handlers = *handlers;
+    transport->keep_alive_ms = keep_alive_s > 0 ? (uint64_t)MAX(keep_alive_s * 1000, 1) : 0;
     int rc = 0;
     transport->hangups_fd = epoll_create1(EPOLL_CLOEXEC);
     if (transport->hangups_fd < 0) {
@@ -425,6 +473,14 @@ free_transport:
     return rc;
 }
 
+/* Without shutdown(), which would also stop a service manager's copy of the socket from listening. */
+void transport_stop_accepting(struct transport *transport)
+{
+    MHD_socket listen_fd = MHD_quiesce_daemon(transport->daemon);
+    if (listen_fd != MHD_INVALID_SOCKET)
+        close(listen_fd);
+}
+
 static void on_handle_closed(uv_handle_t *handle)
 {
     struct transport *transport = handle->data;
@@ -447,6 +503,7 @@ void transport_close(struct transport *transport)
     close_handle(transport, &transport->daemon_poll);
     close_handle(transport, &transport->hangups_poll);
     close_handle(transport, &transport->timeout);
+    close_handle(transport, &transport->keep_alive);
     close_handle(transport, &transport->run_soon);
     MHD_stop_daemon(transport->daemon);
     close(transport->hangups_fd);

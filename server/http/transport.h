@@ -23,8 +23,9 @@ struct call {
     char unique_id[UNIQUE_ID_BYTES + 1];
     char request_id[MAX_REQUEST_ID_BYTES + 1]; /* The client's X-Request-Id, or unique_id. */
     int64_t started_ns;
-    struct buffer body; /* A handler may take it. */
-    unsigned status;    /* 0 until it is answered. */
+    struct buffer body;         /* A handler may take it. */
+    unsigned status;            /* 0 until it is answered. */
+    const char *allowed_origin; /* A handler that sets it lets pages from there read the answer. */
     void *user;
 };
 
@@ -42,9 +43,11 @@ struct transport_handlers {
     void *context;
 };
 
-/* Port 0 takes any free one. */
-int transport_open(struct transport **out, uv_loop_t *loop, const char *host, int port,
+/* Port 0 takes any free one. A stream that has been silent for keep_alive_s, unless that is 0, gets a comment. */
+int transport_open(struct transport **out, uv_loop_t *loop, const char *host, int port, double keep_alive_s,
                    const struct transport_handlers *handlers, struct error *err);
+
+void transport_stop_accepting(struct transport *transport);
 
 /* Ends the open calls. The memory is freed once the loop has run again. */
 void transport_close(struct transport *transport);

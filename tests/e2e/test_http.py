@@ -1,5 +1,6 @@
 """Routes, connections, the key, metrics and the log."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -9,7 +10,8 @@ import socket
 import pytest
 
 from tests.e2e.server import TIMEOUT_S, Call
-from tests.e2e.tiny_model import CONTEXT
+from tests.e2e.tiny_model import CONTEXT, TEMPLATE
+from tests.paths import ROOT
 
 COMPLETIONS = "/v1/completions"
 MAX_BODY_BYTES = 64 << 20
@@ -30,6 +32,7 @@ def test_models(client):
         ("GET", "/%ff%0a", None, 404, "no route"),
         ("GET", "/v1/models/other", None, 404, "does not exist"),
         ("POST", "/v1/embeddings", b"x" * 10**6, 404, "no route"),
+        ("POST", "/reset_prefix_cache", None, 404, "--enable-reset-prefix-cache"),
         ("GET", COMPLETIONS, None, 405, "takes POST"),
         ("POST", "/health", b"{}", 405, "takes GET"),
         ("POST", COMPLETIONS, b"", 400, "empty"),
@@ -97,7 +100,8 @@ def test_more_than_a_thousand_connections(server):
 
 def test_the_api_key(serve, model):
     server = serve(model, env={"SKIMD_API_KEY": "sesame"})
-    assert {server.get(path).status for path in ["/health", "/livez", "/metrics"]} == {200}
+    assert {server.get(path).status for path in ["/health", "/livez", "/metrics", "/"]} == {200}
+    assert {server.get(path).status for path in ["/version", "/openapi.yaml", "/tokenizer_info"]} == {401}
     assert server.get("/v1/models", {"Authorization": "bearer sesame"}).status == 200
     for value in ["", "Bearer", "Bearer sesam", "Bearer sesamesesame", "Basic sesame", "sesame"]:
         for reply in [
@@ -106,6 +110,84 @@ def test_the_api_key(serve, model):
         ]:
             assert (reply.status, reply.error["code"]) == (401, "invalid_api_key")
     assert "sesam" not in server.log
+
+
+def test_the_server_describes_itself(server):
+    description = server.get("/openapi.yaml").body
+    assert description == (ROOT / "proto/openapi.yaml").read_bytes()
+    assert f"\n  version: {server.get('/version').json['version']}\n".encode() in description
+    assert server.get("/tokenizer_info").json == {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "pad_token": None,
+        "unk_token": None,
+        "chat_template": TEMPLATE,
+    }
+    page = server.get("/")
+    assert page.headers.get_content_type() == "text/html"
+    assert "default-src 'none'" in page.headers["Content-Security-Policy"]
+
+
+def test_cors_is_for_the_listed_origins_only(server, serve, model):
+    def preflight(to, origin):
+        asks = {
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "authorization,x-a",
+        }
+        return to.send("OPTIONS", COMPLETIONS, None, {"Origin": origin} | asks).reply()
+
+    allow, origin = "Access-Control-Allow-Origin", "https://b.example"
+    assert allow not in preflight(server, origin).headers
+    assert preflight(serve(model, "--allowed-origins", "*"), origin).headers[allow] == "*"
+
+    strict = serve(model, "--api-key", "k", "--allowed-origins", "http://a.example", origin)
+    reply = preflight(strict, origin)
+    assert (reply.status, reply.headers[allow]) == (200, origin)
+    assert reply.headers["Access-Control-Allow-Headers"] == "authorization,x-a"
+    for other in ["https://b.exampl", "https://b.example.org", "http://b.example", "null", ""]:
+        assert allow not in preflight(strict, other).headers
+    for key, status in [("k", 200), ("wrong", 401)]:
+        headers = {"Origin": origin, "Authorization": f"Bearer {key}"}
+        reply = strict.post(COMPLETIONS, {"prompt": "a", "stream": True}, headers)
+        assert (reply.status, reply.headers[allow], reply.headers["Vary"]) == (status, origin, "Origin")
+
+
+def test_a_silent_stream_gets_comments(serve, model, fault):
+    server = serve(model, "--sse-keep-alive", 0.01, **fault.options)
+    fault.begin("hold")
+    call = server.send("POST", COMPLETIONS, {"prompt": "3,", "stream": True})
+    with contextlib.closing(call.connection), call.connection.getresponse() as response:
+        assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+        fault.end("hold")
+        *events, done, _ = response.read().replace(b": keep-alive\n\n", b"").split(b"\n\n")
+    text = "".join(json.loads(event.removeprefix(b"data: "))["choices"][0]["text"] for event in events)
+    assert (text, done) == (" 4, 5, 6, 7.", b"data: [DONE]")
+
+
+def test_reset_prefix_cache(serve, model):
+    server = serve(model, "--enable-reset-prefix-cache")
+
+    def n_cached():
+        return server.ask(COMPLETIONS, prompt="a" * 100)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [n_cached(), n_cached()] == [0, 64]
+    assert server.post("/reset_prefix_cache", None).status == 200
+    assert [n_cached(), n_cached()] == [0, 64]
+
+
+def test_the_request_log_as_json(serve, model):
+    server = serve(model, "--log-format", "json")
+    server.post(COMPLETIONS, {"prompt": "secret,"}, {"X-Request-Id": 'a"b'})
+    record = json.loads(server.wait_for_log(r"(?m)^.*/v1/completions.*\n")[0])
+    expected = {
+        "method": "POST",
+        "path": COMPLETIONS,
+        "status": 200,
+        "id": 'a"b',
+        "prompt": 8,
+        "generated": 6,
+    }
+    assert {key: record[key] for key in expected} == expected
 
 
 def test_request_ids_and_the_log(server):

@@ -1,8 +1,10 @@
 """A trained model, through the official client and against transformers."""
 
 import contextlib
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from tests.bench import quality, recall
@@ -29,7 +31,7 @@ def connect(*flags):
 
 @pytest.fixture(scope="module")
 def dense():
-    with connect() as client:
+    with connect("--api-key", "any") as client:
         yield client
 
 
@@ -79,6 +81,67 @@ def test_a_sampled_stream_equals_the_whole_answer(dense):
     )
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
     assert last.usage.completion_tokens == whole.usage.completion_tokens > 1
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Berlin", "Paris", "Rome"]
+    in_europe: bool
+
+
+class Weather(pydantic.BaseModel):
+    """Gives the weather in a city."""
+
+    city: str
+
+
+ASKED = {
+    "model": REAL_MODEL,
+    "messages": [{"role": "user", "content": f"{QUESTION} Answer in JSON, with city and in_europe."}],
+    "temperature": 0,
+}
+
+
+def test_parse_and_the_stream_helper_give_a_typed_answer(dense):
+    message = dense.chat.completions.parse(**ASKED, response_format=Capital, max_tokens=64).choices[0].message
+    assert message.parsed.city == "Paris"
+    with dense.chat.completions.stream(**ASKED, response_format=Capital, max_tokens=64) as stream:
+        assert "".join(event.delta for event in stream if event.type == "content.delta") == message.content
+        assert stream.get_final_completion().choices[0].message.parsed == message.parsed
+
+
+def test_a_required_call_and_its_result(dense):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    fields = ASKED | {
+        "messages": messages,
+        "tools": [openai.pydantic_function_tool(Weather)],
+        "max_tokens": 64,
+    }
+    with dense.chat.completions.stream(**fields, tool_choice="required", parallel_tool_calls=False) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Weather(city="Paris"))
+
+    messages += [
+        choice.message,
+        {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Paris."},
+    ]
+    named = {"type": "function", "function": {"name": "Weather"}}
+    (again,) = dense.chat.completions.parse(**fields, tool_choice=named).choices[0].message.tool_calls
+    assert again.id != call.id
+    assert isinstance(again.function.parsed_arguments, Weather)
+
+
+def test_faults_raise_the_sdks_own_errors(dense):
+    with pytest.raises(openai.LengthFinishReasonError):
+        dense.chat.completions.parse(**ASKED, response_format=Capital, max_tokens=2)
+    with pytest.raises(openai.NotFoundError) as missing:
+        dense.chat.completions.create(**ASKED | {"model": "other"})
+    assert missing.value.code == "model_not_found"
+    with pytest.raises(openai.BadRequestError) as refused:
+        chat(dense, "word " * 20_000, stream=True)
+    assert (refused.value.code, refused.value.param) == ("context_length_exceeded", "messages")
+    with pytest.raises(openai.AuthenticationError):
+        chat(dense.with_options(api_key="other"), QUESTION)
 
 
 def test_sparse_attention_drops_blocks_and_still_answers(dense, sparse):

@@ -100,7 +100,8 @@ def test_what_clients_add_is_tolerated(server):
         (CHAT, {"messages": [*HI, {"role": "system", "content": "late"}]}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         (CHAT, {"messages": HI, "tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        (CHAT, {"messages": HI, "response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"messages": HI, "response_format": {"type": "grammar"}}, "response_format"),
+        (COMPLETIONS, {"prompt": [[1] * 1000] * 8, "n": 128, "prompt_logprobs": 20}, "prompt_logprobs"),
         (COMPLETIONS, {"prompt": "", "add_special_tokens": False}, "prompt"),
         (COMPLETIONS, {"prompt": [[1], [-1]]}, "prompt"),
         (COMPLETIONS, {"prompt": [VOCAB_SIZE]}, "prompt"),
@@ -111,7 +112,7 @@ def test_what_clients_add_is_tolerated(server):
     ],
 )
 def test_a_refusal_names_the_field(server, path, fields, param):
-    reply = server.post(path, fields | {"stream": path != PACKED})
+    reply = server.post(path, fields | {"stream": path != PACKED and "prompt_logprobs" not in fields})
     assert (reply.status, reply.error["type"], reply.error["param"]) == (400, "invalid_request_error", param)
 
 

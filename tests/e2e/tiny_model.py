@@ -7,6 +7,7 @@ token it babbles letters without end, which depend on the whole context as a rea
 import itertools
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,7 +33,13 @@ SCRIPTS = [
     [b":", b" mat", b"<|turn|>", b" again", b"</s>"],
 ]
 BYTES = [bytes([byte]) for byte in range(256)]
-PIECES = list(dict.fromkeys(itertools.chain(BYTES, SPECIALS, *SCRIPTS)))
+
+
+def _pieces(scripts: list[list[bytes]]) -> list[bytes]:
+    return list(dict.fromkeys(itertools.chain(BYTES, SPECIALS, *scripts)))
+
+
+PIECES = _pieces(SCRIPTS)
 BOS, EOS, TURN, END_OF_TURN = (PIECES.index(special) for special in SPECIALS)
 VOCAB_SIZE = 320  # Padded beyond the tokenizer's, as in real models.
 CONTEXT = 1024
@@ -53,11 +60,13 @@ TEMPLATE = (
 TokenizerKind = Literal["byte-level", "sentencepiece"]
 
 
-def _weights() -> dict[str, NDArray[np.float32]]:
+def _weights(scripts: list[list[bytes]]) -> dict[str, NDArray[np.float32]]:
     """Each scripted token has a dimension of its own, which no layer writes to and the head reads as the next
     token. One more dimension is constant, and keeps the babble to letters."""
     rng = np.random.default_rng(0)
-    steps = [(PIECES.index(a), PIECES.index(b)) for script in SCRIPTS for a, b in itertools.pairwise(script)]
+    ids = _pieces(scripts).index
+    steps = [(ids(a), ids(b)) for script in scripts for a, b in itertools.pairwise(script)]
+    assert len(dict(steps)) == len(steps), "a piece can lead to one other only"
     constant, n_reserved = len(steps), len(steps) + 1
 
     def random(n_rows: int, n_columns: int, scale: float = 1) -> NDArray[np.float64]:
@@ -89,18 +98,18 @@ def _weights() -> dict[str, NDArray[np.float32]]:
     return {f"{name}.weight": tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
-def _byte_level_parts() -> tuple[list[str], dict[str, Any]]:
+def _byte_level_parts(pieces: list[bytes]) -> tuple[list[str], dict[str, Any]]:
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = [byte for byte in range(256) if byte not in visible]
     letters = {byte: chr(byte) for byte in visible} | {byte: chr(256 + i) for i, byte in enumerate(hidden)}
     stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    return ["".join(letters[byte] for byte in piece) for piece in PIECES], {
+    return ["".join(letters[byte] for byte in piece) for piece in pieces], {
         "pre_tokenizer": stage,
         "decoder": stage,
     }
 
 
-def _sentencepiece_parts() -> tuple[list[str], dict[str, Any]]:
+def _sentencepiece_parts(pieces: list[bytes]) -> tuple[list[str], dict[str, Any]]:
     def spell(piece: bytes) -> str:
         if len(piece) == 1 and piece != b" ":
             return f"<0x{piece[0]:02X}>"
@@ -110,7 +119,7 @@ def _sentencepiece_parts() -> tuple[list[str], dict[str, Any]]:
         return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-    return [spell(piece) for piece in PIECES], {
+    return [spell(piece) for piece in pieces], {
         "normalizer": {
             "type": "Sequence",
             "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")],
@@ -122,15 +131,15 @@ def _sentencepiece_parts() -> tuple[list[str], dict[str, Any]]:
     }
 
 
-def _tokenizer(kind: TokenizerKind) -> dict[str, Any]:
+def _tokenizer(kind: TokenizerKind, pieces: list[bytes], specials: list[bytes]) -> dict[str, Any]:
     """It has no merges, so text becomes one token a byte, after a BOS."""
-    spellings, stages = _byte_level_parts() if kind == "byte-level" else _sentencepiece_parts()
+    spellings, stages = _byte_level_parts(pieces) if kind == "byte-level" else _sentencepiece_parts(pieces)
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     framed = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     return stages | {
         "version": "1.0",
         "added_tokens": [
-            {"id": PIECES.index(special), "content": special.decode()} | flags for special in SPECIALS
+            {"id": pieces.index(special), "content": special.decode()} | flags for special in specials
         ],
         "post_processor": {
             "type": "TemplateProcessing",
@@ -147,7 +156,16 @@ def _tokenizer(kind: TokenizerKind) -> dict[str, Any]:
     }
 
 
-def write(folder: Path, tokenizer: TokenizerKind | None = "byte-level", **generation_config: object) -> Path:
+def write(
+    folder: Path,
+    tokenizer: TokenizerKind | None = "byte-level",
+    *,
+    scripts: list[list[bytes]] = SCRIPTS,
+    markers: Sequence[bytes] = (),
+    template: str = TEMPLATE,
+    **generation_config: object,
+) -> Path:
+    """The markers are pieces of the scripts that are to be special tokens."""
     files: dict[str, object] = {
         "config.json": {
             "architectures": ["LlamaForCausalLM"],
@@ -168,12 +186,12 @@ def write(folder: Path, tokenizer: TokenizerKind | None = "byte-level", **genera
         "generation_config.json": {"eos_token_id": [EOS, END_OF_TURN]} | generation_config,
     }
     if tokenizer:
-        files["tokenizer.json"] = _tokenizer(tokenizer)
-        files["tokenizer_config.json"] = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+        files["tokenizer.json"] = _tokenizer(tokenizer, _pieces(scripts), [*SPECIALS, *markers])
+        files["tokenizer_config.json"] = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    save_file(_weights(), folder / "model.safetensors")
+    save_file(_weights(scripts), folder / "model.safetensors")
     return folder
 
 

@@ -4,7 +4,7 @@ checkpoint_dep = declare_dependency(
   dependencies: [base_dep, jansson, libm],
 )
 foreach name, dep : {
-  'safetensors': checkpoint_dep, 'tokenizer': text_dep, 'template': template_dep, 'request': proto_dep,
+  'safetensors': checkpoint_dep, 'tokenizer': text_dep, 'template': template_dep, 'request': [proto_dep, answer_dep],
   'schema': grammar_walk_dep,
 }
   executable('fuzz_' + name, name + '.c', 'fuzz.c',

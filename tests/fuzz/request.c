@@ -1,10 +1,15 @@
 /* The input is a body, which is sent to every route. What is accepted must be fit for the device, and a
- * refusal must be a client's error in valid JSON. */
+ * refusal must be a client's error in valid JSON. A second part is a model's answer to that chat. In every
+ * format it must give the same parts whole as a byte at a time, and calls whose arguments are objects. */
+#include "base/macros.h"
 #include "proto/reply.h"
+#include "server/text/answer/answer_parser.h"
+#include "server/text/answer/history.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <assert.h>
 #include <math.h>
+#include <string.h>
 
 enum { VOCAB_SIZE = 1000 };
 
@@ -14,6 +19,15 @@ static void check_ids(const int32_t *ids, size_t n_ids)
         assert(ids[i] >= 0 && ids[i] < VOCAB_SIZE);
 }
 
+static void check_history(const struct api_request *request)
+{
+    json_t *spelled = history_spell_tools(request->messages, request->tools);
+    json_t *split = history_split_calls(request->messages);
+    assert(spelled && json_array_size(split) >= json_array_size(request->messages));
+    json_decref(spelled);
+    json_decref(split);
+}
+
 static void check_request(const struct api_request *request)
 {
     assert(request->n_prompts >= 1 && request->n_prompts <= API_MAX_PROMPTS);
@@ -21,9 +35,17 @@ static void check_request(const struct api_request *request)
         check_ids(request->prompts[i].tokens, request->prompts[i].n_tokens);
         assert(request->prompts[i].max_tokens >= 0);
     }
+    if (request->messages)
+        check_history(request);
     check_ids(request->stop_tokens, request->n_stop_tokens);
     assert(request->n_stops <= API_MAX_STOPS && request->n_stop_tokens <= API_MAX_STOP_TOKENS);
     assert(request->n_top_logprobs >= 0 && request->n_top_logprobs <= API_MAX_TOP_LOGPROBS);
+    for (size_t i = 0; i < request->n_biases; i++) {
+        check_ids(&request->biases[i].token, 1);
+        assert(fabsf(request->biases[i].bias) <= 100);
+    }
+    assert(request->n_choices <= request->n_candidates && request->min_tokens >= 0);
+    assert(request->n_prompts * (size_t)request->n_candidates <= API_MAX_PROMPTS);
     const struct api_sampling *s = &request->sampling;
     assert(s->temperature >= 0 && s->top_p >= 0 && s->min_p >= 0 && s->top_k >= 0);
     assert(isfinite(s->temperature + s->repetition_penalty + s->frequency_penalty + s->presence_penalty));
@@ -40,8 +62,75 @@ static void check_refusal(const struct api_error *err)
     buffer_free(&reply);
 }
 
+static void note_call(void *context, struct tool_call *call)
+{
+    json_t *arguments = json_loadb(call->arguments.data, call->arguments.size_bytes,
+                                   JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    assert(json_is_object(arguments));
+    json_decref(arguments);
+    buffer_append(context, call->name.data, call->name.size_bytes + 1);
+    buffer_append(context, call->arguments.data, call->arguments.size_bytes + 1);
+    tool_call_free(call);
+}
+
+enum { REASONING, CONTENT, CALLS, N_PARTS };
+
+static void parse_answer(struct buffer parts[N_PARTS], struct answer_options options, struct part answer,
+                         size_t piece_bytes)
+{
+    options.reasoning = &parts[REASONING];
+    options.content = &parts[CONTENT];
+    options.on_call = note_call;
+    options.context = &parts[CALLS];
+    struct answer_parser parser;
+    answer_parser_init(&parser, &options);
+    for (size_t at = 0; at < answer.size_bytes; at += piece_bytes)
+        answer_parser_push(&parser, answer.bytes + at, piece_bytes);
+    answer_parser_finish(&parser);
+    answer_parser_free(&parser);
+}
+
+static bool holds(const struct buffer *buffer, const char *bytes, size_t size_bytes)
+{
+    return buffer->size_bytes == size_bytes &&
+           (size_bytes == 0 || memcmp(buffer->data, bytes, size_bytes) == 0);
+}
+
+static void check_answer(struct answer_options options, struct part answer)
+{
+    struct buffer whole[N_PARTS] = {0}, streamed[N_PARTS] = {0};
+    parse_answer(whole, options, answer, answer.size_bytes);
+    parse_answer(streamed, options, answer, 1);
+    if (options.thinking == THINKING_NEVER && whole[CALLS].size_bytes == 0)
+        assert(holds(&whole[CONTENT], answer.bytes, answer.size_bytes));
+    for (int i = 0; i < N_PARTS; i++) {
+        assert(holds(&whole[i], streamed[i].data, streamed[i].size_bytes));
+        assert(!is_utf8(answer.bytes, answer.size_bytes) || is_utf8(whole[i].data, whole[i].size_bytes));
+        buffer_free(&whole[i]);
+        buffer_free(&streamed[i]);
+    }
+}
+
+/* The request is {0} if it was refused. */
+static void check_chat(const struct api_request *request, struct part answer)
+{
+    static const struct call_format *const formats[] = {NULL, &call_format_hermes, &call_format_llama3,
+                                                        &call_format_minicpm, &call_format_qwen_xml};
+    json_t *signatures = call_signatures_new(request->tools);
+    for (size_t i = 0; i < ARRAY_LEN(formats); i++)
+        for (enum thinking thinking = THINKING_NEVER; thinking <= THINKING_BEGUN; thinking++)
+            check_answer((struct answer_options){.thinking = thinking,
+                                                 .format = formats[i],
+                                                 .signatures = signatures,
+                                                 .one_call = request->one_call},
+                         answer);
+    json_decref(signatures);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes)
 {
+    struct part input = {(const char *)data, size_bytes}, text = next_part(&input),
+                answer = next_part(&input);
     const struct api_model model = {
         .names = (const char *const[]){"m"},
         .n_names = 1,
@@ -50,7 +139,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes)
     };
     for (enum api_kind kind = API_CHAT; kind <= API_DETOKENIZE; kind++) {
         struct buffer body = {0};
-        buffer_append(&body, data, size_bytes);
+        buffer_append(&body, text.bytes, text.size_bytes);
         struct api_request request;
         struct api_error err;
         int rc = api_request_parse(&request, kind, body.data, body.size_bytes, &model, &err);
@@ -59,6 +148,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes)
             check_refusal(&err);
         else
             check_request(&request);
+        if (kind == API_CHAT)
+            check_chat(rc < 0 ? &(struct api_request){0} : &request, answer);
         api_request_free(&request);
     }
     return 0;

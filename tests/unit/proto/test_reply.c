@@ -19,6 +19,7 @@ static struct api_reply start(struct api_request request)
 {
     request.prompts = &(struct api_prompt){.tokens = (int32_t[]){5, 6}, .n_tokens = 2};
     request.n_prompts = 1;
+    request.n_choices = request.n_candidates = 1;
     struct api_reply reply;
     assert_true(api_reply_init(&reply, &request, &(struct api_envelope){"x", "m", 7}));
     return reply;
@@ -28,14 +29,14 @@ TEST(each_chunk_carries_only_what_is_new)
 {
     struct api_reply reply =
         start((struct api_request){.kind = API_CHAT, .stream = true, .return_token_ids = true});
-    api_reply_add_token(&reply, 0, 8);
+    api_reply_add_token(&reply, 0, 8, -1);
     buffer_append_string(&reply.choices[0].text, "Hi");
     api_write_chunk_event(&out, &reply, 0);
     expect_written(
         "data: {'id':'chatcmpl-x','object':'chat.completion.chunk','created':7,'model':'m',"
         "'prompt_token_ids':[5,6],'choices':[{'index':0,'delta':{'role':'assistant','content':'Hi'},"
         "'token_ids':[8],'logprobs':null,'finish_reason':null}]}\n\n");
-    api_reply_add_token(&reply, 0, 9);
+    api_reply_add_token(&reply, 0, 9, -1);
     reply.choices[0].finish_reason = "stop";
     api_write_chunk_event(&out, &reply, 0);
     expect_written(

@@ -27,6 +27,7 @@ static int parse(enum api_kind kind, const char *text)
 }
 
 #define HI "'messages':[{'role':'user','content':'hi'}]"
+#define TOOLS "'tools':[{'function':{'name':'f'}},{'type':'function','function':{'name':'g'}}]"
 
 TEST(defaults_come_from_the_model_and_the_route)
 {
@@ -88,6 +89,17 @@ TEST(prepares_messages_for_templates)
     free(text);
 }
 
+TEST(reads_how_tools_may_be_called)
+{
+    assert_int_equal(parse(API_CHAT, "{" HI "," TOOLS "}"), 0);
+    assert_true(request.tool_choice == API_TOOLS_AUTO && !request.one_call);
+    assert_int_equal(parse(API_CHAT, "{" HI ",'tools':[],'tool_choice':'auto'}"), 0);
+    assert_int_equal(request.tool_choice, API_TOOLS_NONE);
+    assert_int_equal(parse(API_CHAT, "{" HI "," TOOLS ",'tool_choice':{'function':{'name':'g'}}}"), 0);
+    assert_true(request.tool_choice == API_TOOLS_REQUIRED && request.one_call);
+    assert_ptr_equal(request.named_tool, json_array_get(request.tools, 1));
+}
+
 TEST(an_unknown_model_is_not_found)
 {
     assert_int_equal(parse(API_CHAT, "{'model':'third'," HI "}"), -1);
@@ -125,13 +137,38 @@ TEST(refusals_name_the_field_and_the_cause)
         {API_CHAT, "{" HI ",'logprobs':true,'top_logprobs':21}", "top_logprobs", "0 to 20"},
         {API_CHAT, "{" HI ",'chat_template_kwargs':[]}", "chat_template_kwargs", "object"},
         {API_CHAT, "{" HI ",'cache_salt':'a\\u0000b'}", "cache_salt", "NUL"},
-        {API_CHAT, "{" HI ",'n':2}", "n", "only with the value 1"},
-        {API_CHAT, "{" HI ",'logit_bias':{'1':5}}", "logit_bias", "not supported"},
-        {API_CHAT, "{" HI ",'tool_choice':'required'}", "tool_choice", "not supported"},
+        {API_CHAT, "{" HI ",'modalities':['audio']}", "modalities", "only with the value"},
+        {API_CHAT, "{" HI ",'guided_regex':'a'}", "guided_regex", "not supported"},
+        {API_CHAT, "{" HI ",'n':129}", "n", "1 to 128"},
+        {API_CHAT, "{" HI ",'n':3,'best_of':2}", "best_of", "3 to 128"},
+        {API_CHAT, "{" HI ",'best_of':2,'stream':true}", "best_of", "stream"},
+        {API_CHAT, "{" HI ",'logit_bias':[1]}", "logit_bias", "object"},
+        {API_CHAT, "{" HI ",'logit_bias':{'100':5}}", "logit_bias", "0 to 99"},
+        {API_CHAT, "{" HI ",'logit_bias':{'-1':5}}", "logit_bias", "0 to 99"},
+        {API_CHAT, "{" HI ",'logit_bias':{'4294967301':5}}", "logit_bias", "4294967301"},
+        {API_CHAT, "{" HI ",'logit_bias':{'1':5,'01':5}}", "logit_bias", "01"},
+        {API_CHAT, "{" HI ",'logit_bias':{'1':101}}", "logit_bias", "-100 to 100"},
+        {API_CHAT, "{" HI ",'min_tokens':3,'max_tokens':2}", "min_tokens", "above max_tokens"},
+        {API_CHAT, "{" HI ",'priority':0.5}", "priority", "integer"},
+        {API_CHAT, "{" HI ",'truncate_prompt_tokens':0}", "truncate_prompt_tokens", "1 or more"},
+        {API_CHAT, "{" HI ",'continue_final_message':true,'add_generation_prompt':true}",
+         "continue_final_message", "both"},
+        {API_CHAT, "{" HI ",'tools':[{'type':'web_search'}]}", "tools", "tools[0].type"},
+        {API_CHAT, "{" HI ",'tools':[{'function':{}}]}", "tools", "tools[0].function.name"},
+        {API_CHAT, "{" HI ",'tools':[{'function':{'name':'f','parameters':1}}]}", "tools", "parameters"},
+        {API_CHAT, "{" HI ",'tool_choice':'required'}", "tool_choice", "must have a function"},
+        {API_CHAT, "{" HI "," TOOLS ",'tool_choice':'any'}", "tool_choice", "must be"},
+        {API_CHAT, "{" HI "," TOOLS ",'tool_choice':{'function':{'name':'h'}}}", "tool_choice", "`h`"},
+        {API_CHAT, "{" HI "," TOOLS ",'tool_choice':'required','ignore_eos':true}", "ignore_eos",
+         "tool_choice"},
+        {API_CHAT, "{" HI ",'response_format':{'type':'regex'}}", "response_format", "json_schema"},
+        {API_CHAT, "{" HI ",'response_format':{'type':'json_schema'}}", "response_format",
+         "json_schema.schema"},
         {API_COMPLETION, "{'prompt':[]}", "prompt", "at least one"},
         {API_COMPLETION, "{'prompt':[1,100]}", "prompt", "index 1"},
         {API_COMPLETION, "{'prompt':[1,'a']}", "prompt", "index 1"},
-        {API_COMPLETION, "{'prompt':'a','prompt_logprobs':0}", "prompt_logprobs", "not supported"},
+        {API_COMPLETION, "{'prompt':'a','prompt_logprobs':0,'stream':true}", "prompt_logprobs", "streamed"},
+        {API_PACKED, "{'tokens':[1],'cu_seqlens':[0,1],'n':2}", "n", "not supported"},
         {API_PACKED, "{'tokens':[1,2]}", "cu_seqlens", "required"},
         {API_PACKED, "{'tokens':[1,2],'cu_seqlens':[1,2]}", "cu_seqlens", "[0] must be 0"},
         {API_PACKED, "{'tokens':[1,2],'cu_seqlens':[0,-1,2]}", "cu_seqlens", "[1] must be an integer above"},
@@ -159,6 +196,7 @@ int main(void)
         cmocka_unit_test(reads_each_shape_of_prompt),
         cmocka_unit_test(unpacks_a_packed_batch),
         cmocka_unit_test(prepares_messages_for_templates),
+        cmocka_unit_test(reads_how_tools_may_be_called),
         cmocka_unit_test(an_unknown_model_is_not_found),
         cmocka_unit_test(refusals_name_the_field_and_the_cause),
     };
