@@ -1,5 +1,8 @@
 page_files = custom_target(
-  input: ['index.html'],
+  input: [
+    'answer.js', 'chat.js', 'client.js', 'dom.js', 'grid.js', 'icon.svg', 'index.html', 'inspector.js',
+    'reading.js', 'style.css',
+  ],
   output: 'page_files.inc',
   command: [find_program('embed.sh'), '@INPUT@'],
   capture: true,
