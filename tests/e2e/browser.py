@@ -76,13 +76,17 @@ class Browser:
 
     def open(self, url: str, width: int = 1280, height: int = 760) -> None:
         self.call(
-            "Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False
+            "Emulation.setDeviceMetricsOverride",
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=False,
         )
         self.call("Page.navigate", url=url)
         self.wait_until("document.readyState === 'complete' && location.href.startsWith(args[0])", url)
 
     def run(self, script: str, *args: Any) -> Any:
-        """The value of the script's last expression, awaited. It can use `args`, and `$` to find an element."""
+        """The value of the script's last expression, awaited. It can use `args`, and `$` for a selector."""
         source = f"{{ const args = {json.dumps(args)}, $ = (s) => document.querySelector(s); {script} }}"
         reply = self.call("Runtime.evaluate", expression=source, awaitPromise=True, returnByValue=True)
         assert "exceptionDetails" not in reply, reply

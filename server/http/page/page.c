@@ -8,7 +8,7 @@ static const struct {
     const char *path;
     struct page_file file;
 } files[] = {
-#include "page_files.inc"
+#include "server/http/page/files.inc"
 };
 
 const struct page_file *page_find(const char *path)
