@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_CONSTANT_NESTING = 12, BYTES_PER_STEP = 16, STEPS_PER_REAL = 32 };
+enum { MAX_CONSTANT_NESTING = 12, BYTES_PER_STEP = 16, STEPS_PER_REAL = 64 };
 
 static void spell_string_content(struct buffer *out, const char *text, size_t size_bytes)
 {

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SHAPES = 5, MAX_PROPERTIES = 1024, STEPS_PER_BOUND = 32 };
+enum { MAX_SHAPES = 5, MAX_PROPERTIES = 1024, STEPS_PER_BOUND = 128 };
 
 static struct node *add_node(struct compiler *c, struct value *to, enum node_kind kind)
 {

@@ -1,9 +1,11 @@
 #include "server/text/grammar/step.h"
 
+#include "base/macros.h"
+
 #include <assert.h>
 #include <string.h>
 
-enum { MAX_BLANKS = 32 }; /* In a row. */
+enum { MAX_LEADING_BLANKS = 2, MAX_INDENT_PER_LEVEL = 4, MAX_INDENT = 32 };
 
 /* Of an array or an object. */
 enum { OPENED, AFTER_COMMA, IN_PROPERTY_KEY, IN_OTHER_KEY, AFTER_KEY, AFTER_COLON, AFTER_VALUE };
@@ -14,21 +16,28 @@ static void emit(struct step_output *out, const struct frame *frame)
         *out->next++ = *frame;
 }
 
-static struct frame in_phase(const struct frame *frame, uint16_t phase)
+static struct frame in_phase(const struct frame *frame, uint8_t phase)
 {
     return (struct frame){frame->node, frame->parent, frame->count, phase, .nesting = frame->nesting};
 }
 
-/* Returns whether the byte is a blank. */
-static bool step_blank(const struct frame *frame, uint8_t byte, struct step_output *out)
+/* Returns whether the byte is a blank. A model that would rather write something else fills every gap to the
+ * brim, so a gap holds only what usual layouts need: a space, or a new line and its indentation. */
+static bool step_gap(const struct frame *frame, uint8_t byte, struct step_output *out)
 {
-    if (byte != ' ' && byte != '\n' && byte != '\t' && byte != '\r')
+    if (byte != ' ' && byte != '\n')
         return false;
-    if (frame->n_blanks < MAX_BLANKS) {
-        struct frame next = *frame;
-        next.n_blanks++;
-        emit(out, &next);
+    struct frame next = *frame;
+    next.gap_started = true;
+    if (frame->gap_started) {
+        if (byte == '\n' || next.n_spaces_left-- == 0)
+            return true;
+    } else if (frame->phase == AFTER_KEY || (frame->phase == AFTER_COLON && byte == '\n')) {
+        return true;
+    } else if (byte == '\n') {
+        next.n_spaces_left = MIN(frame->nesting * MAX_INDENT_PER_LEVEL, MAX_INDENT);
     }
+    emit(out, &next);
     return true;
 }
 
@@ -123,8 +132,12 @@ static void step_words(const struct frame *frame, uint8_t byte, struct step_outp
     struct frame next;
     if (narrow_words(words, frame, byte, &next))
         emit(out, &next);
-    if (words->after_blanks && frame->range.offset == 0)
-        step_blank(frame, byte, out);
+    if (words->after_blanks && frame->range.offset == 0 && frame->count < MAX_LEADING_BLANKS &&
+        (byte == ' ' || byte == '\n')) {
+        next = *frame;
+        next.count++;
+        emit(out, &next);
+    }
     const struct word *word;
     for (uint32_t i = 0; (word = ended_word(frame, i)); i++) {
         if (!word->next) {
@@ -179,7 +192,7 @@ static void step_number(const struct frame *frame, uint8_t byte, struct step_out
 static void step_array(const struct frame *frame, uint8_t byte, struct step_output *out)
 {
     const struct array *array = &frame->node->array;
-    if (step_blank(frame, byte, out))
+    if (step_gap(frame, byte, out))
         return;
     if (byte == ']' && frame->phase != AFTER_COMMA && frame->count >= array->min_items)
         emit(out, frame->parent);
@@ -287,7 +300,7 @@ static void step_other_key(const struct frame *frame, uint8_t byte, struct step_
 
 static void step_punctuation(const struct frame *frame, uint8_t byte, struct step_output *out)
 {
-    const uint16_t phase = frame->phase;
+    const uint8_t phase = frame->phase;
     if (phase == AFTER_COLON) {
         start_value(frame->value, in_phase(frame, AFTER_VALUE), byte, out);
     } else if (byte == ':' && phase == AFTER_KEY) {
@@ -310,7 +323,7 @@ static void step_object(const struct frame *frame, uint8_t byte, struct step_out
         step_property_key(frame, byte, out);
     else if (frame->phase == IN_OTHER_KEY)
         step_other_key(frame, byte, out);
-    else if (!step_blank(frame, byte, out))
+    else if (!step_gap(frame, byte, out))
         step_punctuation(frame, byte, out);
 }
 

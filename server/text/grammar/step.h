@@ -10,9 +10,10 @@
 struct frame {
     const struct node *node;
     const struct frame *parent; /* Where to go on after this node. */
-    uint32_t count;             /* Characters, items, properties passed, or bytes of a marker. */
-    uint16_t phase;
-    uint8_t nesting, n_blanks;
+    uint32_t count; /* Characters, items, properties passed, leading blanks, or bytes of a marker. */
+    uint8_t phase, nesting;
+    bool gap_started; /* Between the parts of an array or an object. */
+    uint8_t n_spaces_left;
     union {
         uint64_t zeroed[3]; /* First, so that an initializer clears all of the union. */
         struct {

@@ -81,7 +81,7 @@ static void assert_walks_are_answers(struct grammar *grammar)
 TEST(without_a_schema_any_object_will_do)
 {
     struct grammar *grammar = compile_for(&model, (struct grammar_spec){0}, NULL);
-    assert_true(takes(grammar, " \n{\"a\": [1, -2.5e+3, {\"\": null}], \"b\" : \"\\ud83d\\ude00é\"}"));
+    assert_true(takes(grammar, " \n{\"a\": [1, -2.5e+3, {\"\": null}], \"b\": \"\\ud83d\\ude00é\"}"));
     static const char *const wrong[] = {
         "",
         "[]",
@@ -129,13 +129,24 @@ TEST(the_end_comes_exactly_when_complete)
     grammar_free(grammar);
 }
 
-TEST(blanks_and_nesting_are_capped)
+TEST(blanks_are_only_those_of_usual_layouts)
 {
     struct grammar *grammar = compile_for(&model, (struct grammar_spec){0}, "{}");
-    char text[64] = "[";
-    memset(text + 1, ' ', 31);
-    assert_true(allows(grammar, text, "\n"));
-    assert_false(allows(grammar, text, "\n\n"));
+    assert_true(takes(grammar, "\n\n{\n    \"a\": [\n        1,\n        2\n    ]\n}"));
+    assert_true(takes(grammar, " { \"a\":[ 1, 2 ] }"));
+    static const char *const wrong[] = {
+        "   1", "\t1", "[\t]", "[\r\n]", "[  ]", "[ \n]", "[\n\n]", "[\n     1]", "{\"a\" :1}", "{\"a\":\n1}",
+    };
+    for (size_t i = 0; i < ARRAY_LEN(wrong); i++)
+        if (takes(grammar, wrong[i]))
+            fail_msg("%s", wrong[i]);
+    grammar_free(grammar);
+}
+
+TEST(nesting_is_capped)
+{
+    struct grammar *grammar = compile_for(&model, (struct grammar_spec){0}, "{}");
+    char text[48] = {0};
     memset(text, '[', 47);
     assert_true(allows(grammar, text, "["));
     assert_false(allows(grammar, text, "[["));
@@ -322,7 +333,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(without_a_schema_any_object_will_do),
         cmocka_unit_test(the_end_comes_exactly_when_complete),
-        cmocka_unit_test(blanks_and_nesting_are_capped),
+        cmocka_unit_test(blanks_are_only_those_of_usual_layouts),
+        cmocka_unit_test(nesting_is_capped),
         cmocka_unit_test(long_tokens_respect_a_length),
         cmocka_unit_test(each_function_has_its_own_arguments),
         cmocka_unit_test(one_call_or_json),

@@ -190,6 +190,7 @@ def test_no_spelling_of_another_key_replaces_a_property():
     assert ask(schema, [f'{{"a/😀": 1, "{key}": ""}}' for key in keys])["accepted"] == [False] * 4 + [True]
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("kind", ["integer", "number"])
 def test_bounds_are_exact(kind):
     bounds = [-(2**63), -1e30, -100, -1.5, -0.1, 0, 0.1, 0.3, 1, 9, 10, 99.99, 2**53 + 1, 2**63 - 1, 1e30]

@@ -16,13 +16,12 @@ struct test_model test_model_new(json_t *(*fixture)(const char *const *merges))
 {
     /* Divided by bars. The first three are special. */
     static const char pieces[] =
-        "<tool_call>|</tool_call>|</plan>|</think>|</|think|>\n\n|>{\"|>x|x</think>|</think>no|</think>[|k>|"
-        "{\"| {\"|{}|[]|[[|]]|[[[[|}}|}]|],|},|},{\"|}\n|[\"|[{\"|\"]|\"}|\"},|\",|\",\"|\", \"|\":|\": "
-        "|\":\"|\": \"|"
-        "\":[|\":{\"|\"\"| \"|a\"|ab\",|.\"|é\"|a\":|\"a|\"a\":|\"a\":1,\"b|, |,\n|  |\n\n|\n    |           "
-        "         |"
-        "\\\"|\\\\|\\\\\"|\\n|\\n\"|\\\"a|\\u|\\u00|\\u0061|\\u0000|\\ud83d|\\ude00|\\ud83d\\ude00|d8|dc|00|"
-        "61\"|n\"|nab|"
+        "<tool_call>|</tool_call>|</plan>|</think>|</|think|>\n\n|>{\"|>x|x</think>|</think>no|"
+        "</think>[|k>|{\"| {\"|{}|[]|[[|]]|[[[[|}}|}]|],|},|},{\"|}\n|[\"|[{\"|\"]|\"}|\"},|\",|"
+        "\",\"|\", \"|\":|\": |\":\"|\": \"|\":[|\":{\"|\"\"| \"|a\"|ab\",|.\"|é\"|a\":|\"a|"
+        "\"a\":|\"a\":1,\"b|, |,\n|  |\n\n|\n    |                    |"
+        "\\\"|\\\\|\\\\\"|\\n|\\n\"|\\\"a|\\u|\\u00|\\u0061|\\u0000|\\ud83d|\\ude00|"
+        "\\ud83d\\ude00|d8|dc|00|61\"|n\"|nab|"
         "ab|abc|name|kind|seventeen_letters|a_token_of_twenty_six_long|é|éé|漢字|😀|"
         "true|false|null|tr|ue|10|12|99|000|999|-1|0.|.5|e+|1,|1]|1}|1,1,1|2024|-02-|29|T1|Z\"|:00";
     json_t *file = fixture(MERGES("æ ¼", "¢ a", "¼ ¢", "© \"", "a Ã", "ð Ł")); /* Parts of characters. */
@@ -32,9 +31,9 @@ struct test_model test_model_new(json_t *(*fixture)(const char *const *merges))
         json_array_append_new(added, json_pack("{si ss% sb sb}", "id", id++, "content", at, strcspn(at, "|"),
                                                "special", json_array_size(added) < 6, "normalized", false));
     struct test_model model = {fixture_load(file, NULL), .n_ids = id + 40};
+    const int32_t end_id = ID_EOS;
     struct error err;
-    if (grammar_vocabulary_new(&model.vocabulary, model.tokenizer, model.n_ids, &(int32_t){ID_EOS}, 1, &err) <
-        0)
+    if (grammar_vocabulary_new(&model.vocabulary, model.tokenizer, model.n_ids, &end_id, 1, &err) < 0)
         abort();
     return model;
 }
