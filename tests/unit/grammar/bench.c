@@ -1,4 +1,4 @@
-/* bench_grammar FOLDER: times the grammar with the tokenizer in a model's folder, on one core.
+/* bench_grammar FOLDER: times the grammar with the tokenizer in a model's folder, in CPU time.
  * Each case feeds an answer, as that tokenizer cuts it. A token's time is its mask and its acceptance: the
  * median of several runs, so that the worst token is not merely an interrupted one. */
 #include "base/buffer.h"
@@ -48,14 +48,8 @@ static void check(bool succeeded, const char *message)
 static double now_us(void)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
     return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
-}
-
-/* For what is timed only once. */
-static double cpu_ms(void)
-{
-    return clock() * 1e3 / CLOCKS_PER_SEC;
 }
 
 static int compare_times(const void *a, const void *b)
@@ -183,10 +177,10 @@ static void time_refusal(const struct bench *b)
         schema = json_pack("{s[Oo]}", "anyOf", schema, schema);
     struct grammar *grammar;
     struct error err;
-    const double start_ms = cpu_ms();
+    const double start_us = now_us();
     check(grammar_compile(&grammar, b->vocabulary, &(struct grammar_spec){.schema = schema}, &err) < 0,
           "the schema was not refused");
-    printf("Refusing a schema of 2^30 alternatives: %.0f ms\n", cpu_ms() - start_ms);
+    printf("Refusing a schema of 2^30 alternatives: %.0f ms\n", (now_us() - start_us) / 1e3);
     json_decref(schema);
 }
 
@@ -197,9 +191,9 @@ int main(int argc, char **argv)
     check(argc == 2, "usage: bench_grammar FOLDER");
     check(tokenizer_load(&b.tokenizer, argv[1], &err) == 0, err.message);
     const int32_t end_id = tokenizer_n_ids(b.tokenizer); /* One of our own, so that any tokenizer will do. */
-    const double start_ms = cpu_ms();
+    const double start_us = now_us();
     check(grammar_vocabulary_new(&b.vocabulary, b.tokenizer, end_id + 1, &end_id, 1, &err) == 0, err.message);
-    printf("Indexing %d tokens: %.0f ms\n", end_id, cpu_ms() - start_ms);
+    printf("Indexing %d tokens: %.0f ms\n", end_id, (now_us() - start_us) / 1e3);
     b.mask = calloc(end_id / 32 + 1, sizeof *b.mask);
     check(b.mask, "out of memory");
 
