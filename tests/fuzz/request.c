@@ -117,13 +117,12 @@ static void check_chat(const struct api_request *request, struct part answer)
     static const struct call_format *const formats[] = {NULL, &call_format_hermes, &call_format_llama3,
                                                         &call_format_minicpm, &call_format_qwen_xml};
     json_t *signatures = call_signatures_new(request->tools);
-    for (size_t i = 0; i < ARRAY_LEN(formats); i++)
-        for (enum thinking thinking = THINKING_NEVER; thinking <= THINKING_BEGUN; thinking++)
-            check_answer((struct answer_options){.thinking = thinking,
-                                                 .format = formats[i],
-                                                 .signatures = signatures,
-                                                 .one_call = request->one_call},
-                         answer);
+    struct answer_options options = {.signatures = signatures, .one_call = request->one_call};
+    for (size_t i = 0; i < ARRAY_LEN(formats); i++) {
+        options.format = formats[i];
+        options.thinking = (answer.size_bytes + i) % (THINKING_BEGUN + 1); /* All three would be slow. */
+        check_answer(options, answer);
+    }
     json_decref(signatures);
 }
 

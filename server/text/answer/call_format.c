@@ -329,8 +329,9 @@ static bool read_xml_call(const struct call_format *format, const json_t *signat
     buffer_append_string(&out->arguments, "{");
     for (const char *separator = ""; take_after_blanks(&text, format->key_open); separator = ", ") {
         buffer_append_string(&out->arguments, separator);
-        if (!take_until(&text, format->name_close, &key) || !take_value(format, &text, &value) ||
-            !write_string(&out->arguments, key))
+        /* A key with NUL could not be read back from a later request. */
+        if (!take_until(&text, format->name_close, &key) || memchr(key.at, '\0', n_left(key)) ||
+            !take_value(format, &text, &value) || !write_string(&out->arguments, key))
             return false;
         buffer_append_string(&out->arguments, ": ");
         int kinds = (int)json_integer_value(json_object_getn(signature, key.at, n_left(key)));
