@@ -1,6 +1,7 @@
 """Several choices, steering the sampler, and vLLM's further fields."""
 
 import itertools
+import socket
 import statistics
 
 import pytest
@@ -118,6 +119,21 @@ def test_continuous_usage_stats(server):
     chunks = server.stream(CHAT, messages=HI, stream_options=options, return_token_ids=True)
     counts = [sum(len(choice["token_ids"]) for choice in chunk["choices"]) for chunk in chunks]
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(itertools.accumulate(counts))
+
+
+def test_the_lower_priority_starts_sooner(serve, model, fault):
+    server = serve(model, "--max-num-seqs", 1, **fault.options)
+    fault.begin("hold")
+    calls = []
+    for i, priority in enumerate([-9, 5, -1]):
+        body = {"prompt": "a", "max_tokens": 2, "priority": priority, "stream": True}
+        calls.append(server.send("POST", COMPLETIONS, body, {"X-Request-Id": f"p{i}"}))
+        assert calls[-1].connection.sock.recv(1, socket.MSG_PEEK)  # The headers come once it is queued.
+    fault.begin("slow")
+    fault.end("hold")
+    for call in calls:
+        call.reply()
+    server.wait_for_log(r"(?s)id=p0 .*id=p2 .*id=p1 ")
 
 
 def test_prefill_progress_comes_before_the_first_token(serve, model, fault):

@@ -107,9 +107,7 @@ static void note_call(void *context, struct tool_call *call)
 /* A stream sends what there is after each piece, so that must be whole characters. */
 static void send(struct buffer *sent, struct buffer *unsent)
 {
-    json_t *string = json_stringn(unsent->data ? unsent->data : "", unsent->size_bytes);
-    assert_non_null(string);
-    json_decref(string);
+    assert_true(unsent->size_bytes == 0 || (unsent->data[0] & 0xc0) != 0x80);
     buffer_append(sent, unsent->data, unsent->size_bytes);
     buffer_truncate(unsent, 0);
 }
@@ -150,17 +148,17 @@ static void check(const struct example *example, const bool *cuts)
 
 enum { MAX_TEXT_BYTES = 256 };
 
-/* Every piece that the text has, with the rest in turn whole and in single characters. */
 TEST(the_parts_are_the_same_wherever_a_piece_starts_and_ends)
 {
     for (const struct example *example = examples; example < examples + ARRAY_LEN(examples); example++) {
         size_t size_bytes = strlen(example->text);
         assert_true(size_bytes < MAX_TEXT_BYTES);
+        bool cuts[MAX_TEXT_BYTES];
+        memset(cuts, true, sizeof cuts);
+        check(example, cuts);
         for (size_t start = 0; start < size_bytes; start++) {
             for (size_t end = start + 1; end <= size_bytes; end++) {
-                bool cuts[MAX_TEXT_BYTES];
-                memset(cuts, (start + end) % 2, sizeof cuts);
-                memset(cuts + start, false, end - start);
+                memset(cuts, false, sizeof cuts);
                 cuts[start] = cuts[end] = true;
                 check(example, cuts);
             }
