@@ -70,10 +70,21 @@ def test_large_bodies_leave_workers_for_small_ones(serve, model):
 def test_all_open_bodies_have_one_limit(serve, model):
     server = serve(model)
     body = b'{"prompt": ":"}'.ljust(64 << 20)
-    held = [server.connect() for _ in range(16)]
-    for connection in held:
-        connection.request("POST", COMPLETIONS, memoryview(body)[:-1], {"Content-Length": str(len(body))})
-    wait_for(lambda: server.post(COMPLETIONS, body[: 65 << 10]).status == 429, "the bodies to arrive")
+    held = []
+
+    def hold_one_more():
+        held.append(server.connect())
+        held[-1].request("POST", COMPLETIONS, memoryview(body)[:-1], {"Content-Length": str(len(body))})
+
+    def is_full():
+        """A probe can take the room of a body whose end is still on its way, so that needs replacing."""
+        hold_one_more()
+        return any(server.post(COMPLETIONS, body[: 65 << 10]).status == 429 for _ in range(20))
+
+    for _ in range(15):
+        hold_one_more()
+    wait_for(is_full, "the bodies to arrive")
+    assert len(held) >= 16
     assert server.post(COMPLETIONS, body[: 64 << 10]).status == 200
     for connection in held:
         Call(connection).hang_up()
