@@ -82,10 +82,10 @@ struct request_params {
     int32_t n_biases;                /* 0 to MAX_TOKEN_BIASES. */
     struct mask_source mask;         /* {0} allows every token. */
     int64_t priority;                /* The lower starts sooner and is preempted later. */
-    bool reports_progress;           /* Each step of its prefill brings an update, with no tokens. */
-    bool maps_blocks;                /* Its updates have `blocks`. */
     int32_t n_top_logprobs;          /* 0 to MAX_TOP_LOGPROBS alternatives for each scored token. */
     bool score_prompt;
+    bool reports_progress;  /* Each step of its prefill brings an update, with no tokens. */
+    bool maps_blocks;       /* Its updates have `blocks`. */
     const char *cache_salt; /* Only requests with the same salt, or with none, share cached pages. */
     void *user;             /* Comes back in every update. */
 };

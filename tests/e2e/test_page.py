@@ -172,11 +172,14 @@ def test_the_map_shows_the_blocks_that_the_server_reports(page, sparse):
     page.click("#whole")
     page.fill("#find", "KEY  is <b>")
     (index,) = (i for i, text in enumerate(block_map["texts"]) if FACT in text)
-    n_readers = sum(colours_of(token)[index] == "chosen" for token in block_map["tokens"])
+    lists = [zip(itertools.accumulate(t["gaps"]), t["counts"], strict=True) for t in block_map["tokens"]]
+    counts = [count for pairs in lists for block, count in pairs if block == index]
     assert page.text("#block-name") == f"Block {index}"
     assert page.text("#block-text mark") == "key is <b>"
     assert page.text("#block-verdict") == (
-        f"read for {n_readers} of 4 tokens" if n_readers else "never read for this answer"
+        f"read for {len(counts)} of 4 tokens, at most by {max(counts)} of 2 heads"
+        if counts
+        else "never read for this answer"
     )
 
 

@@ -1,11 +1,33 @@
-// Draws blocks as squares, in reading order, as large as the canvas allows.
-import { ALWAYS } from "./reading.js";
+// Draws blocks as squares, in reading order, as large as the canvas allows. Thousands of rectangles would be
+// too slow for a frame, so it scales up an image with one pixel for each block and cuts the gaps out of that.
+import { ALWAYS, UNWRITTEN } from "./reading.js";
 
 const MAX_CELL_PX = 44;
-const FAINTEST = 0.16; // So that a block which one head chose still shows.
+const FAINTEST = 0.08; // So that a block which one head chose still shows.
+
+// The style sheet writes these colours as #rrggbb.
+const channelsOf = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
+
+function imageOf(weights, nColumns, style) {
+  const colour = (name) => channelsOf(style.getPropertyValue(name).trim());
+  const [skipped, chosen, always] = ["--skipped", "--chosen", "--always"].map(colour);
+  const image = new ImageData(nColumns, Math.ceil(weights.length / nColumns));
+  const { data } = image;
+  let most = 1;
+  for (const weight of weights) if (weight > most && weight !== ALWAYS) most = weight;
+  for (let block = 0; block < weights.length; block++) {
+    const weight = weights[block];
+    const lit = weight === ALWAYS ? always : chosen;
+    const share = weight > 0 ? FAINTEST + (1 - FAINTEST) * Math.sqrt(Math.min(weight / most, 1)) : 0;
+    for (let i = 0; i < 3; i++) data[4 * block + i] = skipped[i] + share * (lit[i] - skipped[i]);
+    data[4 * block + 3] = weight === UNWRITTEN ? 0 : 255;
+  }
+  return image;
+}
 
 export class Grid {
   #canvas;
+  #pixels = document.createElement("canvas");
   #nBlocks = 0;
   #cell = 1; // In the canvas's own pixels.
   nColumns = 1;
@@ -32,40 +54,34 @@ export class Grid {
     this.nColumns = Math.max(Math.floor(width / cell), 1);
   }
 
-  // `weights` is that of a Reading, `found` lists blocks, and `current` is a block or null.
+  // `weights` is that of a Reading, `found` lists blocks, and `current` is one.
   draw(weights, found, current) {
     this.#layOut(weights.length);
     const style = getComputedStyle(this.#canvas);
+    const image = imageOf(weights, this.nColumns, style);
+    Object.assign(this.#pixels, { width: image.width, height: image.height });
+    this.#pixels.getContext("2d").putImageData(image, 0, 0);
+
     const context = this.#canvas.getContext("2d");
     const cell = this.#cell;
-    const side = cell < 3 ? cell : cell - Math.ceil(cell / 12);
-    const x = (block) => (block % this.nColumns) * cell;
-    const y = (block) => Math.floor(block / this.nColumns) * cell;
-
-    const fill = (colour, opacityOf) => {
-      context.fillStyle = style.getPropertyValue(colour);
-      weights.forEach((weight, block) => {
-        const opacity = opacityOf(weight);
-        if (opacity === 0) return;
-        context.globalAlpha = opacity;
-        context.fillRect(x(block), y(block), side, side);
-      });
-    };
-    const most = weights.reduce((max, weight) => (weight === ALWAYS ? max : Math.max(max, weight)), 1);
-    fill("--skipped", () => 1);
-    fill("--chosen", (weight) => (weight && weight !== ALWAYS ? FAINTEST + ((1 - FAINTEST) * weight) / most : 0));
-    fill("--always", (weight) => (weight === ALWAYS ? 1 : 0));
+    const [width, height] = [image.width * cell, image.height * cell];
+    const gap = cell < 5 ? 0 : Math.ceil(cell / 12);
+    const side = cell - gap;
+    context.imageSmoothingEnabled = false;
+    context.drawImage(this.#pixels, 0, 0, width, height);
+    for (let x = side; gap > 0 && x < width; x += cell) context.clearRect(x, 0, gap, height);
+    for (let y = side; gap > 0 && y < height; y += cell) context.clearRect(0, y, width, gap);
 
     // A small square is ringed from outside, which leaves its colour to be seen.
-    const ring = (colour, blocks, width) => {
-      context.strokeStyle = style.getPropertyValue(colour);
-      context.lineWidth = width;
-      const inset = side > 6 * width ? width / 2 : -width / 2;
-      for (const block of blocks)
-        context.strokeRect(x(block) + inset, y(block) + inset, side - 2 * inset, side - 2 * inset);
+    context.lineWidth = 2 * devicePixelRatio;
+    const inset = (side > 6 * context.lineWidth ? 0.5 : -0.5) * context.lineWidth;
+    const ring = (block) => {
+      const [x, y] = [block % this.nColumns, Math.floor(block / this.nColumns)].map((i) => i * cell + inset);
+      context.strokeRect(x, y, side - 2 * inset, side - 2 * inset);
     };
-    context.globalAlpha = 1;
-    ring("--text", current === null ? [] : [current], 2 * devicePixelRatio);
-    ring("--found", found, 2 * devicePixelRatio);
+    context.strokeStyle = style.getPropertyValue("--text");
+    ring(current);
+    context.strokeStyle = style.getPropertyValue("--found");
+    found.forEach(ring);
   }
 }

@@ -12,6 +12,8 @@ let found = new Map();
 const token = { pinned: null, hovered: null }; // With neither, the whole answer is shown.
 const block = { pinned: null, hovered: null }; // With neither, the one that was chosen most.
 
+const MAX_RINGS = 500; // Of blocks found. More would hide the map, and slow it.
+
 const percent = (part, whole) => `${number((100 * part) / whole)}%`;
 const countOf = (items, test) => items.reduce((n, item) => n + (test(item) ? 1 : 0), 0);
 
@@ -48,14 +50,16 @@ function answerSummary(nRead) {
   );
 }
 
-function verdict(blockIndex, tokenIndex, nReaders) {
-  const ofAll = `${number(nReaders)} of ${counted(countOf(reading.tokens, (each) => each.isMapped), "token")}`;
-  const shown = reading.tokens[tokenIndex];
-  if (!shown?.isMapped) return nReaders > 0 ? `read for ${ofAll}` : "never read for this answer";
-  const nHeads = shown.headsAt(blockIndex);
-  if (nHeads === ALWAYS) return `read by every head for this token; read for ${ofAll}`;
-  if (nHeads === 0) return `not read for this token; read for ${ofAll}`;
-  return `chosen by ${number(nHeads)} of ${counted(reading.nHeads, "head")} for this token; read for ${ofAll}`;
+// `heads` has headsAt() of one block for each token.
+function verdict(heads, tokenIndex) {
+  const by = (n) => (n === ALWAYS ? "every head" : `${number(n)} of ${counted(reading.nHeads, "head")}`);
+  if (reading.tokens[tokenIndex]?.isMapped)
+    return heads[tokenIndex] > 0 ? `read for this token by ${by(heads[tokenIndex])}` : "not read for this token";
+  const most = heads.reduce((max, n) => Math.max(max, n));
+  if (most === 0) return "never read for this answer";
+  const nMapped = countOf(reading.tokens, (each) => each.isMapped);
+  const nReaders = countOf(heads, (n) => n > 0);
+  return `read for ${number(nReaders)} of ${counted(nMapped, "token")}, at most by ${by(most)}`;
 }
 
 function markedText(index) {
@@ -88,12 +92,10 @@ const render = oncePerFrame(() => {
   const wanted = block.hovered ?? block.pinned;
   const blockIndex = wanted ?? mostChosen(weights);
 
-  let nReaders = 0;
+  const heads = reading.tokens.map((each) => each.headsAt(blockIndex));
   reading.tokens.forEach((each, i) => {
     const span = (spans[i] ??= strip.appendChild(element("span", "", each.text.replaceAll("\n", "↵"))));
-    const reads = each.headsAt(blockIndex) > 0;
-    nReaders += reads;
-    span.classList.toggle("reads", reads && wanted !== null);
+    span.classList.toggle("reads", heads[i] > 0 && wanted !== null);
     span.classList.toggle("current", i === tokenIndex);
   });
 
@@ -102,12 +104,12 @@ const render = oncePerFrame(() => {
   byId("summary").textContent = tokenIndex === null ? answerSummary(nRead) : tokenSummary(tokenIndex, nRead);
   byId("whole").setAttribute("aria-pressed", tokenIndex === null);
   byId("found").textContent = found.size
-    ? `In ${counted(found.size, "block")}, ${number(nFoundRead)} read. Enter goes to the next.`
+    ? `In ${counted(found.size, "block")}, ${number(nFoundRead)} read.${found.size > 1 ? " Enter goes to the next." : ""}`
     : byId("find").value.trim() && "Not in the prompt.";
   byId("block-name").textContent = `Block ${number(blockIndex)}`;
-  byId("block-verdict").textContent = verdict(blockIndex, tokenIndex, nReaders);
+  byId("block-verdict").textContent = verdict(heads, tokenIndex);
   byId("block-text").replaceChildren(...markedText(blockIndex));
-  grid.draw(weights, found.keys(), blockIndex);
+  grid.draw(weights, [...found.keys()].slice(0, MAX_RINGS), blockIndex);
 });
 
 function search() {

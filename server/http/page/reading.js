@@ -1,7 +1,7 @@
 // One answer's block map, gathered from its chunks. It knows nothing of the page.
 
-// Of a token: every head reads the block, whatever it chooses.
-export const ALWAYS = Infinity;
+export const ALWAYS = Infinity; // Every head reads the block, whatever it chooses.
+export const UNWRITTEN = -1; // The block comes after the token.
 
 class Token {
   constructor({ token, blocks, first, last, gaps, counts }) {
@@ -52,16 +52,14 @@ export class Reading {
   }
 
   // By block, for the token with this index or, with null, for all the sparse ones together: how often it was
-  // chosen, or ALWAYS.
+  // chosen, ALWAYS or UNWRITTEN.
   weights(index) {
     const weights = new Float32Array(this.nBlocks);
-    const token = this.tokens[index ?? 0];
+    const token = this.tokens[index] ?? this.tokens.find((each) => each.isSparse) ?? this.tokens[0];
     if (index === null) weights.set(this.#totals);
     else token.chosen.forEach((block, i) => (weights[block] = token.counts[i]));
-
-    const earliest = index === null ? (this.tokens.find((each) => each.isSparse) ?? token) : token;
-    weights.fill(ALWAYS, 0, earliest.nFirst);
-    return weights.fill(ALWAYS, earliest.nBlocks - earliest.nLast, index === null ? this.nBlocks : token.nBlocks);
+    weights.fill(ALWAYS, 0, token.nFirst).fill(ALWAYS, token.nBlocks - token.nLast);
+    return index === null ? weights : weights.fill(UNWRITTEN, token.nBlocks);
   }
 
   // Where the prompt has the phrase, in any case and spacing: for each block, the ranges of its text.
