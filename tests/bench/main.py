@@ -20,14 +20,14 @@ from typing import Any
 
 import torch
 
-from tests.bench import attention, gemm, linear, nsa, serve, step
+from tests.bench import attention, extras, gemm, linear, nsa, serve, step
 from tests.bench.abi import MAX_GQA_GROUP, ROWS_DECODE, ROWS_PREFILL
 from tests.bench.harness import Figures, Harness, Settings, WrongResultError
 from tests.bench.shape import TINY, Shape
 
 TIMEOUT_S, SERVE_TIMEOUT_S, SWEEP_TIMEOUT_S = 45, 180, 500
 UNITS = {"us": 1e6, "ms": 1e3, "s": 1, "tokens/s": 1}
-SOFTMAX = "skimd, softmax attention"
+SOFTMAX, PLAIN = "skimd, softmax attention", "skimd, plain requests"
 ROW = "{:<34}{:>11}{:>11}{:>11}  {:<9}{:>9}{:>10}  {}"
 
 
@@ -115,6 +115,19 @@ def serve_cases(tiny: bool) -> Iterator[Case]:
     yield Case(f"serve/ttft/{long}", "s", ours, peer, "cuDNN dense + cuBLASLt FP8, kernels only")
     yield Case(f"serve/throughput/{n_clients}", "tokens/s", partial(serve.throughput, n_clients, short))
     yield Case("serve/start", "s", partial(serve.start, long))
+
+
+def extra_cases(tiny: bool) -> Iterator[Case]:
+    short, long, n_others = (64, 512, 2) if tiny else (1024, 32768, 31)
+    crowd = [extras.MASKED] * n_others
+    for name, length, fields in [
+        ("masked/alone", short, [extras.MASKED]),
+        ("masked/crowd", short, [extras.MASKED, *crowd]),
+        ("masked/neighbour", short, [{}, *crowd]),
+        ("mapped/alone", long, [extras.MAPPED]),
+    ]:
+        ours, peer = partial(extras.ours, length, fields), partial(extras.plain, length, fields)
+        yield Case(f"serve/{name}", "ms", ours, peer, PLAIN)
 
 
 def step_cases(tiny: bool) -> Iterator[Case]:
@@ -219,7 +232,7 @@ def run(case: Case, worker: Worker, with_peer: bool) -> dict[str, Any]:
     peer = worker.measure(f"{case.name}, peer", case.peer) if case.peer and with_peer else None
     peer_name = (
         case.peer_name
-        if worker.settings.device == "cuda" or case.peer_name == SOFTMAX
+        if worker.settings.device == "cuda" or case.peer_name in (SOFTMAX, PLAIN)
         else "PyTorch on the CPU"
     )
     return report(case.name, case.unit, worker, figures, peer, peer_name)
@@ -276,7 +289,7 @@ def main() -> int:
     suffix += order_suffix
     variable = [
         replace(case, name=case.name + suffix)
-        for case in [*attention_cases(tiny), *step_cases(tiny), *serve_cases(tiny)]
+        for case in [*attention_cases(tiny), *step_cases(tiny), *serve_cases(tiny), *extra_cases(tiny)]
     ]
     cases = [
         case

@@ -44,7 +44,12 @@ def write_weights(path: Path, shape: Shape) -> None:
 
 @contextmanager
 def serving(
-    harness: Harness, length: int, from_files: bool = False, backend: str = "auto", shape: Shape | None = None
+    harness: Harness,
+    length: int,
+    from_files: bool = False,
+    backend: str = "auto",
+    shape: Shape | None = None,
+    tokenizer: str = "",
 ) -> Iterator[tuple[Server, float]]:
     """Gives the daemon, and the seconds from its launch until it was ready."""
     harness.release_memory()
@@ -52,6 +57,8 @@ def serving(
     with tempfile.TemporaryDirectory(prefix="skimd-bench-") as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(shape.config(length + SPARE_TOKENS)))
+        if tokenizer:
+            (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
         flags = ["--device", harness.device, "--quantization", "fp8"]
         flags += ["--attention-backend", backend, "--sparse-order", harness.settings.sparse_order]
         if from_files:
@@ -67,10 +74,10 @@ def random_prompt(shape: Shape, length: int) -> list[int]:
     return random.choices(range(shape.vocabulary), k=length)
 
 
-def request(prompt: list[int], n_tokens: int) -> bytes:
+def request(prompt: list[int], n_tokens: int, **more: object) -> bytes:
     """HTTP/1.0, so that the reply comes unchunked and ends with the connection."""
     fields = {"prompt": prompt, "max_tokens": n_tokens, "ignore_eos": True, "logprobs": 0, "stream": True}
-    body = json.dumps(fields).encode()
+    body = json.dumps(fields | more).encode()
     return b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
 
 
@@ -97,8 +104,11 @@ def generate(daemon: Server, shape: Shape, n_clients: int, length: int, n_tokens
 
 
 def stream(daemon: Server, prompts: list[list[int]], n_tokens: int) -> list[Arrivals]:
-    """Sends the prompts at once. Replies are parsed afterwards, lest Python be what is measured."""
-    requests = [request(prompt, n_tokens) for prompt in prompts]
+    return send(daemon, [request(prompt, n_tokens) for prompt in prompts], n_tokens)
+
+
+def send(daemon: Server, requests: list[bytes], n_tokens: int) -> list[Arrivals]:
+    """All at once. Replies are parsed afterwards, lest Python be what is measured."""
     replies: list[list[tuple[float, bytes]]] = [[] for _ in requests]
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         start = time.perf_counter()
