@@ -101,6 +101,8 @@ static void on_signal(uv_signal_t *signal, int number)
         close_server(server);
     } else if (server->stage == STAGE_SERVING) {
         supervisor_stopping(&server->supervisor, server->options->shutdown_timeout_s + EXIT_TIMEOUT_S);
+        if (listen_is_inherited()) /* New clients wait there for the next process. */
+            http_stop_accepting(server->http);
         int n_open = http_n_open_requests(server->http);
         if (n_open > 0)
             log_info("shutting down: the open requests (%d) have %g s to finish, or until a second signal",
