@@ -90,11 +90,13 @@ def test_the_port_opens_before_the_model_is_loaded(model, fault, interrupt):
     try:
         assert probes(server) == (503, 200)
         assert server.metric("vllm:num_requests_running") == 0
+        assert "/health answers 503" in run("health", "--port", server.port).stderr
         assert "loading" in server.post(COMPLETIONS, LONG).error["message"]
         if not interrupt:
             fault.end("hold")
             server.wait_until_ready()
             assert probes(server) == (200, 200)
+            assert run("health", "--port", server.port).returncode == 0
         server.process.send_signal(signal.SIGINT)
         assert server.wait_for_exit() == 0
     finally:
