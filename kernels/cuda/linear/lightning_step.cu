@@ -9,6 +9,7 @@ namespace
 {
 
 constexpr int ROW_LANES = STRIP_COLUMNS / 4, THREAD_KEYS = 8;
+constexpr int SM_STRIP_BYTES = 80 * 1024; /* With more than this in flight, device memory is slower. */
 
 template <int D>
 struct step_shared {
@@ -75,7 +76,10 @@ template <int D>
 void launch(cuda_device &gpu, const linear_job &p)
 {
     const dim3 grid(D / STRIP_COLUMNS, p.form.n_heads, p.batch.n_rows);
-    gpu.launch<lightning_step_kernel<D>>({grid, D, sizeof(step_shared<D>)}, p);
+    constexpr int BLOCKS_PER_SM = SM_STRIP_BYTES / sizeof(step_shared<D>::strip);
+    constexpr int SHARED_BYTES = MAX_SHARED_BYTES / BLOCKS_PER_SM - 1024; /* A block takes 1 KiB more. */
+    static_assert(sizeof(step_shared<D>) <= SHARED_BYTES);
+    gpu.launch<lightning_step_kernel<D>>({grid, D, SHARED_BYTES}, p);
 }
 
 } // namespace
