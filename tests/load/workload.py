@@ -77,8 +77,13 @@ class Workload:
             {"frequency_penalty": 1, "repetition_penalty": 1.2},
             {"ignore_eos": False} if self.vocab_size else {"stop": ["e", "th"]},
             {"cache_salt": str(self.rng.randrange(4))},
+            {"n": 3},
+            {"logit_bias": {"100": 5}, "min_tokens": 1},
+            {"return_block_map": True},
             logprobs,
         ]
+        if not self.vocab_size:
+            choices.append({"response_format": {"type": "json_object"}, "ignore_eos": False})
         return self.rng.choice(choices) | {"stream": self.rng.random() < 0.5}
 
     def spoil(self, request: Request) -> Request:
