@@ -15,7 +15,9 @@ fi
 python=${SKIMD_PYTHON:-$root/.venv/bin/python}
 
 # Brings .venv in line with tests/requirements.txt, unless SKIMD_PYTHON names another interpreter.
-install_python_packages() {
+install_python_packages() (
+    exec {lock}<tests/requirements.txt
+    flock "$lock" # The linters may be running beside the tests.
     if [[ -n ${SKIMD_PYTHON-} ]] || cmp -s tests/requirements.txt .venv/requirements.txt; then
         return
     fi
@@ -23,4 +25,6 @@ install_python_packages() {
     python3 -m venv .venv
     "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r tests/requirements.txt
     cp tests/requirements.txt .venv/
-}
+)
+
+install_linters() { install_packages clang-format-14 clang-tidy-14 git jq libcmocka-dev python3-venv shellcheck "$@"; }
