@@ -27,4 +27,4 @@ install_python_packages() (
     cp tests/requirements.txt .venv/
 )
 
-install_linters() { install_packages clang-format-14 clang-tidy-14 git jq libcmocka-dev python3-venv shellcheck "$@"; }
+install_linters() { install_packages clang-format-14 clang-tidy-14 git jq libcmocka-dev python3-venv shellcheck; }
