@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "server/flags.h"
 #include "server/lifecycle.h"
 #include "server/linear_bench.h"
 #include "server/probe.h"
@@ -17,7 +18,7 @@ int main(int argc, char **argv)
     }
     log_set_format(options.log_format);
     if (options.command == COMMAND_HELP) {
-        options_print_help(stdout);
+        flags_print_help(stdout);
         return EXIT_SUCCESS;
     }
     if (options.command == COMMAND_VERSION) {
@@ -37,6 +38,7 @@ int main(int argc, char **argv)
         log_error("%s", err.message);
         return EXIT_FAILURE;
     }
+    options_log_unused(&options);
     struct ending ending = lifecycle_run(&options);
     int status = ending.failed ? EXIT_FAILURE : EXIT_SUCCESS;
     if (ending.threads_remain)

@@ -4,8 +4,6 @@
 #include "server/engine/engine.h"
 #include "server/model/model.h"
 
-#include <stdio.h>
-
 enum { MAX_MODEL_NAMES = 16, MAX_API_KEY_BYTES = 1024, MAX_ORIGINS_BYTES = 4096 };
 
 enum command { COMMAND_SERVE, COMMAND_HEALTH, COMMAND_BENCH_LINEAR, COMMAND_HELP, COMMAND_VERSION };
@@ -37,11 +35,15 @@ struct options {
     enum log_format log_format;
     struct device_choice device;
     struct model_options model_options;
+    bool wants_bf16; /* --dtype, which model_options has taken in. */
     struct engine_limits limits;
     double shutdown_timeout_s;
     double stall_timeout_s; /* 0 leaves it to the kind of device. */
     int32_t bench_tokens, bench_head_dim;
+    char ignored_flags[1024]; /* vLLM's, each behind a space. */
 };
 
 int options_parse(struct options *out, int argc, char *const *argv, struct error *err);
-void options_print_help(FILE *out);
+
+/* Logs the flags and the variables that were given to `serve` in vain. */
+void options_log_unused(const struct options *options);

@@ -7,6 +7,26 @@
 
 enum { MAX_WORD_BYTES = 63, MIN_PART_BYTES = 4, PART_DISTANCE = 3 };
 
+bool spelling_equals(const char *name, const char *word, size_t word_bytes)
+{
+    size_t i = 0;
+    while (i < word_bytes && name[i] == (word[i] == '_' ? '-' : word[i]))
+        i++;
+    return i == word_bytes && !name[i];
+}
+
+int spelling_find(const char *names, const char *word)
+{
+    for (int index = 0;; index++) {
+        size_t size_bytes = strcspn(names, "|");
+        if (strlen(word) == size_bytes && strncasecmp(names, word, size_bytes) == 0)
+            return index;
+        if (!names[size_bytes])
+            return -1;
+        names += size_bytes + 1;
+    }
+}
+
 /* How many letters must be added, dropped, changed or swapped with a neighbour. */
 static size_t edit_distance(const char *a, size_t a_bytes, const char *b, size_t b_bytes)
 {

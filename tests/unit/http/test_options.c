@@ -1,6 +1,7 @@
 #include "server/options.h"
 #include "tests/unit/test.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -64,6 +65,45 @@ TEST(spellings_that_vllm_takes)
     assert_string_equal(options.model, "m");
 }
 
+TEST(a_command_line_of_vllms_starts_if_it_changes_no_answer)
+{
+    assert_int_equal(parse("serve", "--trust-remote-code", "m", "--served-model-name", "a", "-tp", "1",
+                           "--dtype", "auto", "--kv_cache_dtype=auto", "--no-enable-lora", "--swap-space",
+                           "16", "--limit-mm-per-prompt.image", "0", "--load-format", "safetensors",
+                           "--max-model-len", "-1"),
+                     0);
+    assert_string_equal(options.model, "m");
+    assert_string_equal(options.ignored_flags, " --trust-remote-code -tp --kv_cache_dtype --no-enable-lora "
+                                               "--swap-space --limit-mm-per-prompt.image");
+    assert_true(options.served.n_names == 1 && options.limits.max_model_len == 0);
+    assert_true(!options.model_options.dummy_weights &&
+                options.model_options.quantization == QUANTIZATION_AUTO);
+
+    assert_int_equal(parse("serve", "--served-model-name", "a", "b", "--model", "m", "--dtype", "bfloat16"),
+                     0);
+    assert_true(options.served.n_names == 2 && options.model_options.quantization == QUANTIZATION_NONE);
+    assert_int_equal(parse("serve", "m", "-q", "fp8", "--dtype", "bfloat16"), 0);
+    assert_int_equal(options.model_options.quantization, QUANTIZATION_FP8);
+}
+
+TEST(a_flag_of_vllms_that_would_change_an_answer_is_refused)
+{
+    expect_refusal(parse("serve", "m", "-tp=2"),
+                   "--tensor-parallel-size can only be 1, not '2'; run one skimd");
+    expect_refusal(parse("serve", "m", "--kv-cache-dtype", "fp8"), "the KV cache is bf16");
+    expect_refusal(parse("serve", "m", "--dtype", "half"), "--dtype: expected auto|bfloat16");
+    expect_refusal(parse("serve", "m", "--enable-lora"), "--enable-lora is not supported; merge");
+    expect_refusal(parse("serve", "m", "--hf-overrides.rope_theta", "1"), "config.json");
+    expect_refusal(parse("serve", "m", "--swap-space"), "--swap-space: needs a value");
+    expect_refusal(parse("serve", "m", "--no-seed"), "no flag --no-seed");
+    expect_refusal(parse("health", "--enforce-eager"), "no flag --enforce-eager");
+    expect_refusal(parse("serve", "m", "--enable-prefix-caching", "true"), "caching: takes no value");
+    expect_refusal(parse("serve", "m", "--api-key", "a", "sesame"), "--api-key: takes one value");
+    assert_null(strstr(err.message, "sesame"));
+    expect_refusal(parse("serve", "m", "--hf-token=sesame"), "set HF_TOKEN");
+    assert_null(strstr(err.message, "sesame"));
+}
+
 TEST(the_environment_fills_in_for_missing_flags)
 {
     setenv("SKIMD_MODEL", "from-env", 1);
@@ -85,7 +125,7 @@ TEST(a_key_file_as_an_editor_saves_it)
     char path[] = "/tmp/skimd-key-XXXXXX";
     int fd = mkstemp(path);
     expect_refusal(parse("serve", "m", "--api-key-file", path), "a key must be");
-    dprintf(fd, "\xef\xbb\xbfsesame\r\n");
+    dprintf(fd, "\xef\xbb\xbf\r\n sesame\r\n");
     close(fd);
     assert_int_equal(parse("serve", "m", "--api-key-file", path), 0);
     assert_string_equal(options.api_key, "sesame");
@@ -132,8 +172,7 @@ TEST(a_mistyped_word_suggests_the_nearest)
     expect_refusal(parse("serve", "m", "--gpu-memory"), "did you mean --gpu-memory-utilization?");
     expect_refusal(parse("serve", "m", "--hlep"), "did you mean --help?");
     expect_refusal(parse("bench-linear", "--token"), "did you mean --tokens?");
-    expect_refusal(parse("serve", "m", "--enforce-eager"), "see skimd --help");
-    expect_refusal(parse("serve", "m", "--tensor-parallel-size=2"), "one skimd for each GPU");
+    expect_refusal(parse("serve", "m", "--warp-drive"), "see skimd --help");
     expect_refusal(parse("server", "m"), "did you mean serve?");
     char long_flag[200] = "--";
     memset(long_flag + 2, 'x', sizeof long_flag - 3);
@@ -153,6 +192,8 @@ int main(void)
         cmocka_unit_test(defaults),
         cmocka_unit_test(every_choice_maps_to_its_enum),
         cmocka_unit_test(spellings_that_vllm_takes),
+        cmocka_unit_test(a_command_line_of_vllms_starts_if_it_changes_no_answer),
+        cmocka_unit_test(a_flag_of_vllms_that_would_change_an_answer_is_refused),
         cmocka_unit_test(the_environment_fills_in_for_missing_flags),
         cmocka_unit_test(a_key_file_as_an_editor_saves_it),
         cmocka_unit_test(origins_in_every_spelling),
