@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/macros.h"
@@ -56,6 +57,11 @@ void host_memory(size_t *free_bytes, size_t *total_bytes)
     int64_t available = read_number("/proc/meminfo", "MemAvailable:", 0, total / 1024) * 1024;
     int64_t limit = read_number("/sys/fs/cgroup/memory.max", "", 0, total);
     int64_t used = read_number("/sys/fs/cgroup/memory.stat", "anon ", 0, 0); /* Cached files give way. */
+    struct rlimit space; /* ulimit -v, which batch systems set. */
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur < INT64_MAX) {
+        int64_t mapped = read_number("/proc/self/status", "VmSize:", 0, 0) * 1024;
+        available = MIN(available, MAX((int64_t)space.rlim_cur - mapped, 0));
+    }
     *total_bytes = (size_t)MIN(total, limit);
     *free_bytes = (size_t)MIN(available, MAX(limit - used, 0));
 }

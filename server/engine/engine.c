@@ -215,7 +215,7 @@ static int warm_up(struct engine *engine, struct error *err)
     };
     struct scheduler *scheduler = scheduler_new(&limits);
     if (!scheduler)
-        return error_set(err, ENOMEM, "out of host memory for the engine");
+        return error_set(err, ENOMEM, "out of host memory for the engine; free some");
     struct request *request;
     int rc = request_new(&request, &params, NULL, &limits, engine->info, err);
     if (rc < 0)
@@ -258,7 +258,7 @@ static int set_up(struct engine *engine, struct device *device, struct model *mo
         return error_status(err);
     engine->scheduler = scheduler_new(limits);
     if (!engine->scheduler)
-        return error_set(err, ENOMEM, "out of host memory for the engine");
+        return error_set(err, ENOMEM, "out of host memory for the engine; free some");
     return start_threads(engine, err);
 }
 
@@ -267,7 +267,7 @@ int engine_start(struct engine **out, struct device *device, struct model *model
 {
     struct engine *engine = malloc(sizeof(*engine));
     if (!engine)
-        return error_set(err, ENOMEM, "out of host memory for the engine");
+        return error_set(err, ENOMEM, "out of host memory for the engine; free some");
     *engine = (struct engine){
         .options = *options,
         .info = model_info(model),
@@ -355,7 +355,8 @@ int engine_submit(struct engine *engine, const struct request_params *params, in
 {
     const struct engine_limits *limits = &engine->options.limits;
     if (n_requests - limits->max_num_seqs > limits->max_queue)
-        return error_set(err, E2BIG, "%d sequences are more than the %d that the server takes at once",
+        return error_set(err, E2BIG,
+                         "%d sequences are more than the %d that the server takes at once; send fewer",
                          n_requests, limits->max_num_seqs + limits->max_queue);
     int32_t n_made = 0;
     while (n_made < n_requests && make_request(engine, params, n_requests, n_made, out, err) == 0)

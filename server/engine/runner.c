@@ -129,8 +129,10 @@ static int allocate(struct runner *runner, struct error *err)
     /* The scratch page comes after the pool's. */
     int32_t scratch_page = (int32_t)(limits->kv_cache_tokens / PAGE_TOKENS);
     struct model_limits model_limits = model_limits_for(limits);
-    if (model_reserve(runner->model, &model_limits, scratch_page + 1, err))
-        return error_wrap(err, "lower --kv-cache-tokens or --gpu-memory-utilization");
+    struct error cause;
+    if (model_reserve(runner->model, &model_limits, scratch_page + 1, &cause))
+        return error_set(err, cause.code, "%s; lower --kv-cache-tokens%s", cause.message,
+                         device->kind == DEVICE_CPU ? "" : " or --gpu-memory-utilization");
     size_t padding_row = (size_t)limits->max_num_seqs * (size_t)page_table_stride(limits);
     device->ops->zero(device, runner->page_table, sizes.page_table_bytes);
     device->ops->upload(device, runner->page_table + padding_row, &scratch_page, sizeof(scratch_page));

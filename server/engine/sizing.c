@@ -99,6 +99,21 @@ static int64_t pool_tokens(const struct engine_limits *limits, struct device *de
     return (int64_t)MIN(n_pages, MAX_PAGES) * PAGE_TOKENS;
 }
 
+/* The host grants memory that it does not have, so a pool that is too large fails only as it fills. */
+static void report_pool(int64_t n_tokens, struct device *device, const struct model *model)
+{
+    int64_t n_pages = n_tokens / PAGE_TOKENS;
+    double pool_bytes = (double)n_pages * (double)model_page_size_bytes(model);
+    if (pool_bytes > 0)
+        log_info("KV cache: %lld tokens in %.2f GiB", (long long)n_tokens, pool_bytes / GIB);
+    size_t free_bytes, total_bytes;
+    device->ops->memory_info(device, &free_bytes, &total_bytes);
+    if (device->kind == DEVICE_CPU && pool_bytes > (double)free_bytes)
+        log_warning(
+            "only %.2f GiB are free, so skimd may be killed as the cache fills; lower --kv-cache-tokens",
+            (double)free_bytes / GIB);
+}
+
 int sizing_resolve(struct engine_limits *limits, struct device *device, const struct model *model,
                    struct error *err)
 {
@@ -127,11 +142,9 @@ int sizing_resolve(struct engine_limits *limits, struct device *device, const st
         log_warning("the context is cut from %d to %d tokens to fit the KV cache; raise %s for more",
                     wanted_len, limits->max_model_len, flag);
     if (limits->max_model_len > model_len)
-        log_warning("the context of %d tokens is longer than the %d that the model declares",
+        log_warning("the context of %d tokens is longer than the %d that the model declares, so "
+                    "answers may be poor beyond that; leave out --max-model-len to stay within it",
                     limits->max_model_len, model_len);
-    int64_t n_pages = n_tokens / PAGE_TOKENS;
-    if (model_page_size_bytes(model) > 0)
-        log_info("KV cache: %lld tokens in %.2f GiB", (long long)n_tokens,
-                 (double)n_pages * (double)model_page_size_bytes(model) / GIB);
+    report_pool(n_tokens, device, model);
     return 0;
 }

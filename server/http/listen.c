@@ -79,7 +79,9 @@ int listen_open(const char *host, int port, char url[MAX_URL_BYTES], struct erro
     struct addrinfo *addresses;
     int rc = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses);
     if (rc != 0)
-        return error_set(err, EINVAL, "cannot listen on --host %s: %s", host, gai_strerror(rc));
+        return error_set(err, EINVAL,
+                         "cannot listen on --host %s: %s; give an address alone, such as 0.0.0.0", host,
+                         gai_strerror(rc));
 
     /* A name may have an address of a family that is switched off. A taken port is no reason to move on. */
     int fd = -EADDRNOTAVAIL;

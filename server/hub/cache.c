@@ -72,13 +72,23 @@ int hub_home_path(char path[PATH_MAX], const char *name, struct error *err)
     return rc ? rc : hub_path(path, err, "%s/%s", home, name);
 }
 
+static const char *advice_on_name(const char *model)
+{
+    if (strstr(model, "://"))
+        return "give OWNER/NAME alone, without the rest of the URL";
+    if (model[0] == '~')
+        return "no shell has expanded the ~, so give the whole path";
+    return strpbrk(model, ":@") ? "drop the suffix; --revision picks a branch or a tag" : "check the path";
+}
+
 int hub_cache_init(struct hub_cache *cache, const struct hub_request *request, struct error *err)
 {
     const char *model = request->model, *revision = request->revision ? request->revision : "main";
     if (!hub_is_safe(model, 2) || strstr(model, "--"))
-        return error_set(err, ENOENT, "%s is neither a folder nor a hub name of the form OWNER/NAME", model);
+        return error_set(err, ENOENT, "%s is neither a folder nor a hub name of the form OWNER/NAME; %s",
+                         model, advice_on_name(model));
     if (!hub_is_safe(revision, MAX_REVISION_PARTS))
-        return error_set(err, EINVAL, "%s is not the name of a branch, tag or commit", revision);
+        return error_set(err, EINVAL, "--revision %s is not the name of a branch, tag or commit", revision);
     *cache = (struct hub_cache){.model = model, .revision = revision, .skip_weights = request->skip_weights};
 
     char root[PATH_MAX], name[PATH_MAX];
@@ -148,7 +158,9 @@ int hub_cache_gather(const struct hub_cache *cache, const char *snapshot, hub_ne
         return rc;
     rc = need(context, INDEX_FILE, err);
     if (rc == -ENOENT)
-        return error_set(err, ENOENT, "there is neither model.safetensors nor " INDEX_FILE);
+        return error_set(err, ENOENT,
+                         "there is neither model.safetensors nor " INDEX_FILE
+                         "; .bin and GGUF files are not read, so take a release in safetensors");
     return rc ? rc : gather_shards(snapshot, need, context, err);
 }
 

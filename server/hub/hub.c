@@ -40,6 +40,8 @@ static int spawn(pid_t *pid, const char *const argv[], int stdout_fd, struct err
         code = posix_spawn(pid, argv[0], &actions, &attributes, (char *const *)argv, environ);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
+    if (code == ENOENT)
+        return error_set(err, code, "cannot run %s: %m; build skimd with libcurl, or name a folder", argv[0]);
     return code ? error_set(err, code, "cannot run %s: %m", argv[0]) : 0;
 }
 
@@ -90,26 +92,40 @@ static int download(const struct hub_cache *cache, char snapshot[PATH_MAX], stru
     return WEXITSTATUS(status) ? error_set(err, EIO, "%s", snapshot) : 0;
 }
 
+static int use_path(char folder[PATH_MAX], const struct hub_request *request, mode_t mode, struct error *err)
+{
+    const char *extension = strrchr(request->model, '.');
+    if (!S_ISDIR(mode) && extension && strcasecmp(extension, ".gguf") == 0)
+        return error_set(err, ENOTDIR, "%s is GGUF, which is not read; take the model's safetensors release",
+                         request->model);
+    if (!S_ISDIR(mode))
+        return error_set(err, ENOTDIR, "%s is a file; name the folder that holds config.json",
+                         request->model);
+    if (request->revision)
+        log_warning("--revision is ignored, since %s is a folder and not a hub name", request->model);
+    return hub_path(folder, err, "%s", request->model);
+}
+
 int hub_resolve(char folder[PATH_MAX], const struct hub_request *request, struct error *err)
 {
     struct stat info;
-    if (stat(request->model, &info) == 0) {
-        if (!S_ISDIR(info.st_mode))
-            return error_set(err, ENOTDIR, "%s is a file; name the folder that holds config.json",
-                             request->model);
-        return hub_path(folder, err, "%s", request->model);
-    }
+    if (stat(request->model, &info) == 0)
+        return use_path(folder, request, info.st_mode, err);
     if (errno == EACCES && !hub_is_safe(request->model, 2))
-        return error_set(err, errno, "cannot open %s: %m", request->model);
+        return error_set(err, errno, "cannot open %s: %m; let user %u into every folder on that path",
+                         request->model, geteuid());
 
     struct hub_cache cache;
     int rc = hub_cache_init(&cache, request, err);
     if (rc)
         return rc;
     if (is_offline()) {
-        if (hub_cache_find(&cache, folder, err))
-            return error_wrap(err, "HF_HUB_OFFLINE is set and the cache has no whole copy of %s",
-                              cache.model);
+        struct error cause;
+        if (hub_cache_find(&cache, folder, &cause))
+            return error_set(err, cause.code,
+                             "%s is not a folder, and the cache has no whole copy of it (%s); HF_HUB_OFFLINE "
+                             "is set, so unset it to download",
+                             cache.model, cause.message);
         return 0;
     }
     struct error ignored;

@@ -408,6 +408,8 @@ static void read_decoder(struct model_config *out, const struct fields *config, 
 static int read_config(struct model_config *out, const char *folder, const struct model_options *options,
                        struct error *err)
 {
+    if (!model_file_exists(folder, "config.json"))
+        return model_folder_refuse(folder, "config.json", err);
     struct fields config = {.err = err};
     int rc = model_file_load_json(&config.object, folder, "config.json", err);
     if (rc < 0)

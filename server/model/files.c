@@ -1,13 +1,17 @@
 #include "server/model/files.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "base/macros.h"
 
 /* Parsed JSON can take 80 times its size. The largest dense models need 100 KB. */
 enum { MAX_JSON_BYTES = 4 << 20 };
@@ -20,9 +24,43 @@ bool model_file_exists(const char *folder, const char *name)
     return lstat(path, &status) == 0 || errno != ENOENT;
 }
 
+static bool has_match(const char *folder, const char *pattern)
+{
+    DIR *entries = opendir(folder);
+    if (!entries)
+        return false;
+    const struct dirent *entry = readdir(entries);
+    while (entry && fnmatch(pattern, entry->d_name, FNM_EXTMATCH | FNM_PERIOD) != 0)
+        entry = readdir(entries);
+    bool found = entry;
+    closedir(entries);
+    return found;
+}
+
+int model_folder_refuse(const char *folder, const char *what, struct error *err)
+{
+    static const struct {
+        const char *pattern, *advice;
+    } signs[] = {
+        {"adapter_config.json", "it holds a LoRA adapter, so merge that into its base model"},
+        {"params.json", "it is in Meta's or Mistral's own format, so take the Hugging Face release"},
+        {"*.safetensors", "download the model again"},
+        {"*.@(bin|pt|pth)", "pickled weights are not read, so save the model again with save_pretrained()"},
+        {"*.gguf", "GGUF is not read, so take the model's safetensors release"},
+        {"snapshots", "it is part of a Hugging Face cache, so give the model's hub name"},
+        {"config.json", "download the weights, or try --load-format dummy"},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(signs); i++)
+        if (has_match(folder, signs[i].pattern))
+            return error_set(err, ENOENT, "%s has no %s; %s", folder, what, signs[i].advice);
+    return error_set(err, ENOENT, "%s has no %s; name the folder of one model", folder, what);
+}
+
 static int check_file(struct model_file *file, struct error *err)
 {
     struct stat status;
+    if (file->fd < 0 && errno == ENOENT)
+        return error_set(err, ENOENT, "cannot open %s: %m; download the model again", file->path);
     if (file->fd < 0 || fstat(file->fd, &status) < 0)
         return error_set(err, errno, "cannot open %s: %m", file->path);
     if (!S_ISREG(status.st_mode))

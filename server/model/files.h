@@ -15,6 +15,9 @@ struct model_file {
 /* False only if the folder has no such entry. A link that leads nowhere is there, and fails to open. */
 bool model_file_exists(const char *folder, const char *name);
 
+/* Fails with -ENOENT and a message that the folder lacks `what`, with advice that fits what it has instead. */
+int model_folder_refuse(const char *folder, const char *what, struct error *err);
+
 /* Opens a regular file. On failure there is nothing to close. */
 int model_file_open(struct model_file *out, const char *folder, const char *name, struct error *err);
 void model_file_close(struct model_file *file);

@@ -84,5 +84,5 @@ void nsa_config_read(struct model_config *out, const struct fields *config,
     if (options->attention != ATTENTION_AUTO)
         fields_fail(config, "the model's weights are for NSA; leave --attention-backend at auto");
     if (options->sparse_window || options->dense_len)
-        log_warning("--sparse-window and --dense-len do nothing to NSA");
+        log_warning("--sparse-window and --dense-len do nothing to NSA; leave them out");
 }

@@ -210,9 +210,7 @@ int checkpoint_open(struct checkpoint *out, const char *folder, struct error *er
 {
     bool single = model_file_exists(folder, SINGLE_NAME);
     if (!single && !model_file_exists(folder, INDEX_NAME))
-        return error_set(err, ENOENT,
-                         "%s has no " SINGLE_NAME " or " INDEX_NAME "; other formats are not supported",
-                         folder);
+        return model_folder_refuse(folder, SINGLE_NAME " or " INDEX_NAME, err);
 
     struct checkpoint checkpoint = {.files = calloc(MAX_SHARDS, sizeof *checkpoint.files)};
     if (!checkpoint.files)

@@ -457,13 +457,17 @@ static int load(struct walk *walk, struct model_weights *out, struct device *dev
     if (err->code)
         return error_status(err);
 
-    out->memory = device->ops->alloc(device, walk->arena.used_bytes);
-    if (!out->memory) {
-        size_t free_bytes, total_bytes;
-        device->ops->memory_info(device, &free_bytes, &total_bytes);
-        return error_set(err, ENOMEM, "%s: the weights need %.1f GiB, but %s has %.1f GiB free", walk->folder,
-                         walk->arena.used_bytes / 0x1p30, device->name, free_bytes / 0x1p30);
-    }
+    /* The host grants memory that it does not have, and kills the process that fills it. */
+    size_t free_bytes, total_bytes;
+    device->ops->memory_info(device, &free_bytes, &total_bytes);
+    if (device->kind != DEVICE_CPU || walk->arena.used_bytes <= free_bytes)
+        out->memory = device->ops->alloc(device, walk->arena.used_bytes);
+    if (!out->memory)
+        return error_set(err, ENOMEM,
+                         "%s: the weights need %.2f GiB, but %s has %.2f GiB free; free some, or take %sa "
+                         "smaller model",
+                         walk->folder, walk->arena.used_bytes / 0x1p30, device->name, free_bytes / 0x1p30,
+                         walk->quantization == QUANTIZATION_NONE ? "--quantization fp8 or " : "");
     place_model(walk, out);
     if (walk->transfers.failed || walk->computed.failed)
         return error_set(err, ENOMEM, "out of memory");

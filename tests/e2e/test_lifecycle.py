@@ -1,5 +1,7 @@
 """Starting, overload, hang-ups, shutting down, and a device that sticks or fails."""
 
+import json
+import re
 import signal
 import subprocess
 
@@ -13,8 +15,8 @@ COMPLETIONS = "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
 
 
-def run(*arguments):
-    command = [BUILD / "skimd", *map(str, arguments)]
+def run(*arguments, under=()):
+    command = [*under, BUILD / "skimd", *map(str, arguments)]
     env = environment({"HF_HUB_OFFLINE": "1"})
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT_S)
 
@@ -75,6 +77,58 @@ def test_a_bad_start_ends_with_one_clear_line(server, model, tmp_path):
             True,
             True,
         ), line
+
+
+@pytest.mark.parametrize(
+    ("files", "advice"),
+    [
+        ([], "has no config.json; name the folder of one model"),
+        (["q4.gguf"], "GGUF is not read"),
+        (["snapshots"], "give the model's hub name"),
+        (["adapter_config.json", "adapter_model.safetensors"], "LoRA adapter"),
+        (["params.json", "consolidated.safetensors"], "take the Hugging Face release"),
+        (["config.json", "pytorch_model.bin"], "save_pretrained()"),
+        (["config.json", "model-00001-of-00002.safetensors"], "download the model again"),
+        (["config.json"], "--load-format dummy"),
+    ],
+)
+def test_a_folder_of_another_kind_gets_advice(model, tmp_path, files, advice):
+    for name in files:
+        (tmp_path / name).write_text((model / "config.json").read_text())
+    result = run("serve", tmp_path, "--port", 0, "--device", "cpu")
+    assert (result.returncode, advice in result.stderr) == (1, True), result.stderr
+
+
+@pytest.mark.unsanitized  # ASan needs terabytes of address space.
+def test_weights_that_do_not_fit_are_refused_before_they_are_read(model, tmp_path):
+    config = json.loads((model / "config.json").read_text())
+    large = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 32, "head_dim": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | large))
+    flags = ["--port", 0, "--device", "cpu", "--load-format", "dummy"]
+    result = run("serve", tmp_path, *flags, under=["prlimit", f"--as={4 << 30}"])
+    free_gib = re.search(r"has ([\d.]+) GiB free; free some", result.stderr)
+    assert (result.returncode, float(free_gib[1]) < 4) == (1, True)
+
+
+def test_settings_that_do_nothing_are_named(serve, model):
+    others = {"SKIMD_SERVICE_PORT": "80", "SKIMD_PORT_80_TCP_ADDR": "::1", "SKIMD_TEST_DATA": "a"}
+    mistakes = {"SKIMD_MAX_MODEL_LENGTH": "64", "skimd_host": "a", "SKIMD_X": "1", "VLLM_API_KEY": "sesame"}
+    server = serve(model, "-tp", 1, "--trust-remote-code", "--revision", "v1", env=others | mistakes)
+    assert "change no answer: -tp --trust-remote-code\n" in server.log
+    assert set(re.findall("warning: (.* is ignored.*)", server.log)) == {
+        "SKIMD_MAX_MODEL_LENGTH is ignored; did you mean SKIMD_MAX_MODEL_LEN?",
+        "skimd_host is ignored; did you mean SKIMD_HOST?",
+        "SKIMD_X is ignored, since there is no such flag; see skimd --help",
+        "VLLM_API_KEY is ignored, so requests need no key; set SKIMD_API_KEY",
+        f"--revision is ignored, since {model} is a folder and not a hub name",
+    }
+
+
+def test_of_two_keys_the_one_that_loses_is_named(serve, model, tmp_path):
+    (tmp_path / "key").write_text("filed")
+    server = serve(model, env={"SKIMD_API_KEY": "sesame", "SKIMD_API_KEY_FILE": str(tmp_path / "key")})
+    assert "SKIMD_API_KEY is ignored" in server.log
+    assert "sesame" not in server.log
 
 
 def test_without_a_gpu_it_says_why_and_takes_the_cpu(serve, model):

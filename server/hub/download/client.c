@@ -150,7 +150,7 @@ static int explain(struct hub_client *client, CURLcode code, const char *name, s
     if (code == CURLE_ABORTED_BY_CALLBACK)
         return error_set(err, ECANCELED, "%s: %m", name);
     if (code != CURLE_HTTP_RETURNED_ERROR)
-        return error_set(err, EAGAIN, "%s: %s", name,
+        return error_set(err, EAGAIN, "%s: %s; check the network, https_proxy and HF_ENDPOINT", name,
                          *client->failure ? client->failure : curl_easy_strerror(code));
 
     /* The hub does not tell a stranger whether a model is private or missing. */
@@ -160,14 +160,18 @@ static int explain(struct hub_client *client, CURLcode code, const char *name, s
     if (reason && strcmp(reason, "GatedRepo") == 0)
         return error_set(err, EACCES, "the model is gated; accept its terms on the hub, and %s", advice);
     if (reason && strcmp(reason, "RevisionNotFound") == 0)
-        return error_set(err, EINVAL, "the hub has no such revision");
+        return error_set(err, EINVAL, "the hub has no such revision; check --revision");
     if (status == 401 || status == 403 || (reason && strcmp(reason, "RepoNotFound") == 0))
         return error_set(err, EACCES, "the hub answers %ld; check the name, and if the model is private, %s",
                          status, advice);
     if (status == 404)
-        return error_set(err, ENOENT, "the hub has no %s for it", name);
-    return error_set(err, status == 408 || status == 429 || status >= 500 ? EAGAIN : EIO,
-                     "%s: the hub answers %ld", name, status);
+        return error_set(
+            err, ENOENT,
+            "the hub has no %s for it; take a release in Hugging Face's format, not GGUF or an adapter",
+            name);
+    if (status == 408 || status == 429 || status >= 500)
+        return error_set(err, EAGAIN, "%s: the hub answers %ld; try later", name, status);
+    return error_set(err, EIO, "%s: the hub answers %ld; check HF_ENDPOINT", name, status);
 }
 
 static int read_description(struct hub_client *client, struct hub_file *file, struct error *err)
@@ -246,11 +250,11 @@ int hub_client_fetch(struct hub_client *client, const struct hub_file *file, int
     if (code == CURLE_RANGE_ERROR) {
         transfer.done_bytes = 0;
         if (ftruncate(fd, 0) != 0)
-            return error_set(err, errno, "cannot write %s: %m", file->name);
+            return error_set(err, errno, "cannot write %s: %m; " HUB_CACHE_ADVICE, file->name);
         code = get(client, &transfer, file->name);
     }
     if (transfer.write_errno)
-        return error_set(err, transfer.write_errno, "cannot write %s: %m", file->name);
+        return error_set(err, transfer.write_errno, "cannot write %s: %m; " HUB_CACHE_ADVICE, file->name);
     if (code == CURLE_WRITE_ERROR)
         return error_set(err, EPROTO, "%s is longer than the hub said", file->name);
     if (code)

@@ -5,6 +5,8 @@
 
 #include "server/hub/cache.h"
 
+#define HUB_CACHE_ADVICE "set HF_HUB_CACHE to a writable folder with enough room"
+
 struct hub_client;
 
 /* What the hub says about a file. The etag is safe as a file name. */

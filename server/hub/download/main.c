@@ -26,7 +26,7 @@ struct download {
 /* Never -ENOENT, which would pass for a file that the model does not have. */
 static int cannot_write(const char *path, struct error *err)
 {
-    error_format(err, errno, "cannot write %s: %m", path);
+    error_format(err, errno, "cannot write %s: %m; " HUB_CACHE_ADVICE, path);
     err->code = EIO;
     return -EIO;
 }
@@ -76,7 +76,8 @@ static int verify(const struct hub_file *file, int fd, struct error *err)
     for (size_t i = 0; i < sizeof digest; i++)
         snprintf(hex + 2 * i, 3, "%02x", digest[i]);
     if (strncmp(hex, file->etag, strlen(file->etag)) != 0)
-        return error_set(err, EBADMSG, "%s arrived damaged: its checksum is not the hub's", file->name);
+        return error_set(err, EBADMSG, "%s arrived damaged: its checksum is not the hub's; start again",
+                         file->name);
     return 0;
 }
 
@@ -95,7 +96,7 @@ static int fetch_whole(struct download *download, const struct hub_file *file, i
         } else if (++n_fruitless == MAX_FRUITLESS_TRIES) {
             return rc;
         }
-        log_warning("%s; trying again", err->message);
+        log_warning("trying again after: %s", err->message);
         sleep(n_fruitless);
     }
 }

@@ -262,13 +262,23 @@ def test_the_cache_can_move(client, variable, root):
 
 def test_a_cache_that_cannot_be_written_is_named(client):
     (client.home / ".cache").touch()
-    assert f"cannot write {client.home}/.cache" in client.error()
+    message = client.error()
+    assert f"cannot write {client.home}/.cache" in message
+    assert "set HF_HUB_CACHE" in message
 
 
 def test_folders_win_and_other_paths_are_refused(hub, client):
     (client.home / MODEL).mkdir(parents=True)
     assert client.resolve() == Path(MODEL)
     assert "is a file" in client.error(model="resolve")
+    (client.home / "q4.gguf").touch()
+    for model, advice in [
+        ("q4.gguf", "safetensors release"),
+        (f"{hub.url}/{MODEL}", "OWNER/NAME alone"),
+        ("~/model", "the whole path"),
+        (f"{MODEL}:v1", "--revision"),
+    ]:
+        assert advice in client.error(model=model)
     for model in ["", "./missing", "/missing/model", "a/b/c", "a/../b", "a--b", "a/b?c", "a" * 5000]:
         client.run(1, model=model)
     assert not hub.requests

@@ -266,7 +266,7 @@ TEST(damaged_files_are_named)
     };
     const struct model_options defaults = {0};
     folder_clear();
-    assert_folder_refused(defaults, "/config.json: No such file");
+    assert_folder_refused(defaults, " has no config.json");
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
         folder_write_text("config.json", cases[i][0]);
         assert_folder_refused(defaults, cases[i][1]);
