@@ -1,5 +1,6 @@
 #include "server/lifecycle.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "server/http/http.h"
@@ -10,7 +11,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <string.h>
 #include <time.h>
 
 enum {
@@ -54,11 +54,6 @@ struct server {
     atomic_bool load_ended;
 };
 
-static double now_s(void)
-{
-    return (double)uv_hrtime() / 1e9;
-}
-
 /* Stopping */
 
 /* The wake handle stays open, because other threads may still signal it. */
@@ -77,13 +72,13 @@ static void start_flushing(struct server *server, enum http_status status, const
 {
     http_fail_requests(server->http, status, message);
     server->stage = STAGE_FLUSHING;
-    server->deadline_s = now_s() + FLUSH_TIMEOUT_S;
+    server->deadline_s = clock_now_s() + FLUSH_TIMEOUT_S;
 }
 
 static void advance_shutdown(struct server *server)
 {
     int n_open = http_n_open_requests(server->http);
-    bool overdue = now_s() >= server->deadline_s;
+    bool overdue = clock_now_s() >= server->deadline_s;
     if (n_open == 0 || (overdue && server->stage == STAGE_FLUSHING)) {
         close_server(server);
     } else if (overdue) {
@@ -108,7 +103,7 @@ static void on_signal(uv_signal_t *signal, int number)
             log_info("shutting down: the open requests (%d) have %g s to finish, or until a second signal",
                      n_open, server->options->shutdown_timeout_s);
         server->stage = STAGE_DRAINING;
-        server->deadline_s = now_s() + server->options->shutdown_timeout_s;
+        server->deadline_s = clock_now_s() + server->options->shutdown_timeout_s;
         http_set_phase(server->http, server->stuck ? HTTP_BROKEN : HTTP_DRAINING);
         advance_shutdown(server);
     } else if (server->stage == STAGE_DRAINING) {
@@ -159,7 +154,7 @@ static void on_watch(uv_timer_t *timer)
     if (server->stage == STAGE_SERVING || server->stage == STAGE_DRAINING)
         check_engine(server);
     if (!server->stuck && !server->failed)
-        supervisor_beat(&server->supervisor, server->stage == STAGE_LOADING, now_s());
+        supervisor_beat(&server->supervisor, server->stage == STAGE_LOADING, clock_now_s());
     if (server->stage == STAGE_DRAINING || server->stage == STAGE_FLUSHING)
         advance_shutdown(server);
 }
@@ -213,7 +208,7 @@ static void finish_loading(struct server *server)
     http_set_service(server->http, &server->loaded.service);
     http_set_phase(server->http, HTTP_READY);
     supervisor_ready(&server->supervisor, http_url(server->http));
-    log_info("ready on %s after %.1f s", http_url(server->http), now_s() - server->started_s);
+    log_info("ready on %s after %.1f s", http_url(server->http), clock_now_s() - server->started_s);
 }
 
 static void on_wake(uv_async_t *async)
@@ -275,7 +270,7 @@ struct ending lifecycle_run(const struct options *options)
 {
     static struct server server; /* Threads that remain go on using it. */
     server.options = options;
-    server.started_s = now_s();
+    server.started_s = clock_now_s();
     signal(SIGPIPE, SIG_IGN);
     struct error err;
     if (start(&server, &err) < 0) {

@@ -1,12 +1,12 @@
 #include "server/linear_bench.h"
 
 #include "base/arena.h"
+#include "base/clock.h"
 #include "server/loader.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <time.h>
 
 enum { N_RUNS = 5 };
 
@@ -53,13 +53,6 @@ static int fill(struct device *device, void *dst, size_t n_values, int period, s
     return rc;
 }
 
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
-
 /* The totals of linear attention, and then of softmax attention, on the first n_tokens tokens. */
 static int measure(struct bench *bench, int64_t totals_ns[2], int32_t n_tokens, struct error *err)
 {
@@ -69,7 +62,7 @@ static int measure(struct bench *bench, int64_t totals_ns[2], int32_t n_tokens, 
     device->ops->upload(device, bench->lengths, lengths, sizeof lengths);
     int rc = device->ops->synchronize(device, err);
     for (int is_softmax = 0; is_softmax <= 1; is_softmax++) {
-        int64_t start_ns = now_ns();
+        int64_t start_ns = clock_now_ns();
         for (int run = 0; rc == 0 && run < N_RUNS; run++) {
             if (is_softmax)
                 device->ops->full_softmax(device, &bench->softmax);
@@ -77,7 +70,7 @@ static int measure(struct bench *bench, int64_t totals_ns[2], int32_t n_tokens, 
                 device->ops->linear_attention(device, &bench->linear);
         }
         rc = rc < 0 ? rc : device->ops->synchronize(device, err);
-        totals_ns[is_softmax] = now_ns() - start_ns;
+        totals_ns[is_softmax] = clock_now_ns() - start_ns;
     }
     return rc;
 }

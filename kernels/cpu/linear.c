@@ -6,7 +6,6 @@
 #include <math.h>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/numeric.h"
 
 enum { PIECE_KEYS = 64 };
 enum visit { WRITES = 1, READS = 2 };

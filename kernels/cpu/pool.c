@@ -5,7 +5,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
-#include <time.h>
+
+#include "base/clock.h"
 
 /* Longer than the gaps within a forward pass, far shorter than a time slice. */
 enum { SPIN_NS = 50000 };
@@ -30,16 +31,9 @@ struct pool {
     pthread_t workers[];
 };
 
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static void gate_wait(struct gate *gate, bool (*holds)(struct pool *), struct pool *pool)
 {
-    for (int64_t deadline = now_ns() + SPIN_NS; now_ns() < deadline;) {
+    for (int64_t deadline = clock_now_ns() + SPIN_NS; clock_now_ns() < deadline;) {
         if (holds(pool))
             return;
 #ifdef __x86_64__

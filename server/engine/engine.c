@@ -9,13 +9,14 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "server/engine/runner.h"
 #include "server/engine/scheduler.h"
 #include "server/engine/sizing.h"
 #include "server/engine/step_meter.h"
 
-enum { NS_PER_S = 1000000000, N_MASK_WORKERS = 8, MAX_MASK_WAIT_NS = 10000000 };
+enum { N_MASK_WORKERS = 8, MAX_MASK_WAIT_NS = 10000000 };
 
 struct engine {
     struct engine_options options;
@@ -35,13 +36,6 @@ struct engine {
     struct error failure; /* Its code is 0 until the device fails. */
 };
 
-static int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * NS_PER_S + now.tv_nsec;
-}
-
 static bool is_idle(const struct engine_stats *stats)
 {
     return stats->n_waiting == 0 && stats->n_running == 0;
@@ -58,7 +52,7 @@ static void rouse_mask_worker(struct engine *engine)
 static bool launch_step(struct engine *engine)
 {
     struct step *step = runner_next_step(engine->runner);
-    if (!step || !scheduler_plan(engine->scheduler, step, now_ns()))
+    if (!step || !scheduler_plan(engine->scheduler, step, clock_now_ns()))
         return false;
     rouse_mask_worker(engine);
     pthread_mutex_unlock(&engine->lock);
@@ -84,7 +78,7 @@ static bool note_failure(struct engine *engine, int status, const struct error *
     if (status == 0 || engine->failure.code)
         return false;
     error_format(&engine->failure, EIO, "the device failed: %s", err->message);
-    scheduler_fail(engine->scheduler, engine->failure.message, now_ns());
+    scheduler_fail(engine->scheduler, engine->failure.message, clock_now_ns());
     return true;
 }
 
@@ -111,7 +105,7 @@ static void complete_step(struct engine *engine)
     pthread_mutex_lock(&engine->lock);
 
     int64_t started_ns = MAX(step->planned_ns, engine->progress_ns);
-    engine->progress_ns = now_ns();
+    engine->progress_ns = clock_now_ns();
     step_meter_add(&engine->meter, step, &engine->info->selection, engine->progress_ns - started_ns);
     bool has_just_failed = note_failure(engine, rc, &err);
     scheduler_complete(engine->scheduler, step, engine->progress_ns);
@@ -128,7 +122,7 @@ static bool await_masks(struct engine *engine)
         return false;
     int64_t deadline_ns = MAX(step->planned_ns, engine->progress_ns) +
                           MIN(step_meter_foresee_ns(&engine->meter, step) / 2, MAX_MASK_WAIT_NS);
-    if (now_ns() >= deadline_ns)
+    if (clock_now_ns() >= deadline_ns)
         return false;
     const struct timespec deadline = {deadline_ns / NS_PER_S, deadline_ns % NS_PER_S};
     while (scheduler_awaits_masks(engine->scheduler) &&
@@ -146,7 +140,7 @@ static void complete_draws(struct engine *engine)
     pthread_mutex_lock(&engine->lock);
 
     bool has_just_failed = note_failure(engine, rc, &err);
-    scheduler_complete_draws(engine->scheduler, draws, now_ns());
+    scheduler_complete_draws(engine->scheduler, draws, clock_now_ns());
     rouse_mask_worker(engine);
     announce(engine, has_just_failed);
     await_masks(engine);
@@ -188,7 +182,7 @@ static void *fill_masks(void *argument)
         pthread_mutex_unlock(&engine->lock);
         int rc = request_fill_mask(request, engine->info->vocab_size);
         pthread_mutex_lock(&engine->lock);
-        scheduler_complete_mask(engine->scheduler, request, rc, now_ns());
+        scheduler_complete_mask(engine->scheduler, request, rc, clock_now_ns());
         pthread_cond_signal(&engine->has_work);
         if (rc < 0)
             announce(engine, false);
@@ -221,15 +215,15 @@ static int warm_up(struct engine *engine, struct error *err)
     if (rc < 0)
         goto free_scheduler;
 
-    scheduler_add(scheduler, &request, 1, now_ns());
-    while (scheduler_plan(scheduler, runner_next_step(engine->runner), now_ns())) {
+    scheduler_add(scheduler, &request, 1, clock_now_ns());
+    while (scheduler_plan(scheduler, runner_next_step(engine->runner), clock_now_ns())) {
         const struct step *step;
         runner_launch(engine->runner);
         if (runner_wait(engine->runner, &step, err)) {
             rc = error_wrap(err, "the warm-up step failed");
-            scheduler_fail(scheduler, err->message, now_ns());
+            scheduler_fail(scheduler, err->message, clock_now_ns());
         }
-        scheduler_complete(scheduler, step, now_ns());
+        scheduler_complete(scheduler, step, clock_now_ns());
     }
     scheduler_release(scheduler, request);
 free_scheduler:
@@ -314,7 +308,7 @@ static int enqueue(struct engine *engine, struct request **requests, int32_t n_r
 {
     int rc = 0;
     pthread_mutex_lock(&engine->lock);
-    int64_t now = now_ns();
+    int64_t now = clock_now_ns();
     struct engine_stats stats = scheduler_stats(engine->scheduler);
     if (is_idle(&stats))
         engine->progress_ns = now;
@@ -403,7 +397,7 @@ struct engine_stats engine_stats(struct engine *engine)
     stats.step_rows = engine->meter.rows;
     stats.n_read_blocks = engine->meter.n_read_blocks;
     stats.n_dense_blocks = engine->meter.n_dense_blocks;
-    stats.stalled_ns = is_idle(&stats) ? 0 : now_ns() - engine->progress_ns;
+    stats.stalled_ns = is_idle(&stats) ? 0 : clock_now_ns() - engine->progress_ns;
     stats.failure = engine->failure.code ? engine->failure.message : NULL;
     pthread_mutex_unlock(&engine->lock);
     return stats;

@@ -1,9 +1,8 @@
 #include "server/hub/cache.h"
 
-#include "base/text_file.h"
+#include "base/json_file.h"
 
 #include <errno.h>
-#include <jansson.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,15 +109,10 @@ static int gather_shards(const char *snapshot, hub_need_fn *need, void *context,
     int rc = hub_path(path, err, "%s/" INDEX_FILE, snapshot);
     if (rc)
         return rc;
-    struct buffer text = {0};
-    rc = text_file_read(&text, path, MAX_INDEX_BYTES, err);
+    json_t *index;
+    rc = json_file_read(&index, path, MAX_INDEX_BYTES, JSON_DECODE_INT_AS_REAL, err);
     if (rc)
         return rc;
-    json_error_t syntax;
-    json_t *index = json_loadb(text.data, text.size_bytes, JSON_DECODE_INT_AS_REAL, &syntax);
-    buffer_free(&text);
-    if (!index)
-        return error_set(err, EINVAL, INDEX_FILE ": %s", syntax.text);
 
     json_t *map = json_object_get(index, "weight_map"), *shard;
     if (json_object_size(map) == 0)

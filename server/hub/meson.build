@@ -1,6 +1,6 @@
 hub_dep = declare_dependency(
-  link_with: static_library('hub', 'cache.c', 'hub.c', dependencies: [base_dep, jansson]),
-  dependencies: [base_dep, jansson],
+  link_with: static_library('hub', 'cache.c', 'hub.c', dependencies: json_file_dep),
+  dependencies: json_file_dep,
 )
 
 # The sources of skimd-download. Without libcurl there is none, and skimd serves folders and cached models.

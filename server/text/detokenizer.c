@@ -56,11 +56,3 @@ void detokenizer_finish(struct detokenizer *detokenizer, struct buffer *out)
         buffer_append_string(out, replacement);
     detokenizer->n_partial = 0;
 }
-
-void detokenizer_spell(const struct tokenizer *tokenizer, int32_t id, struct buffer *out)
-{
-    struct detokenizer detokenizer;
-    detokenizer_init(&detokenizer, tokenizer, (struct detokenizer_options){.continues_prompt = true});
-    detokenizer_push(&detokenizer, id, out);
-    detokenizer_finish(&detokenizer, out);
-}

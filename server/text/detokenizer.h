@@ -24,6 +24,3 @@ void detokenizer_push(struct detokenizer *detokenizer, int32_t id, struct buffer
 
 /* Ends the text: appends U+FFFD if a character is unfinished. */
 void detokenizer_finish(struct detokenizer *detokenizer, struct buffer *out);
-
-/* Appends one token on its own as valid UTF-8, for logprobs; tokenizer_token() has its exact bytes. */
-void detokenizer_spell(const struct tokenizer *tokenizer, int32_t id, struct buffer *out);

@@ -2,8 +2,8 @@
  * out the added tokens that are matched in normal form, divide the rest into words, and merge each word. */
 #include "server/text/tokenizer.h"
 
+#include "base/json_file.h"
 #include "base/macros.h"
-#include "base/text_file.h"
 #include "server/text/added_tokens.h"
 #include "server/text/alphabet.h"
 #include "server/text/bpe.h"
@@ -231,14 +231,7 @@ static int read_json(json_t **out, const char *folder, const char *name, size_t 
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/%s", folder, name) >= (int)sizeof path)
         return error_set(err, ENAMETOOLONG, "cannot open %s: %m", name);
-    struct buffer text = {0};
-    int rc = text_file_read(&text, path, MAX_FILE_BYTES, err);
-    if (rc)
-        return rc;
-    json_error_t cause;
-    *out = json_loadb(text.data, text.size_bytes, flags | JSON_ALLOW_NUL, &cause);
-    buffer_free(&text);
-    return *out ? 0 : error_set(err, EINVAL, "%s: line %d: %s", path, cause.line, cause.text);
+    return json_file_read(out, path, MAX_FILE_BYTES, flags | JSON_ALLOW_NUL, err);
 }
 
 /* Leaves the error about tokenizer.json as it is, unless the model is one that needs none. */

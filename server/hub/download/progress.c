@@ -1,26 +1,19 @@
 #include "server/hub/download/progress.h"
 
 #include <stdio.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 
 #define TERMINAL_PERIOD_S 0.1
 #define LOG_PERIOD_S 10.0
 
-static double now_s(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 static void show(struct progress *progress, int64_t done_bytes)
 {
     static const char bar[] = "====================";
     const int width = (int)sizeof bar - 1;
-    progress->shown_s = now_s();
+    progress->shown_s = clock_now_s();
     double share = progress->total_bytes ? (double)done_bytes / (double)progress->total_bytes : 1;
     double rate =
         (double)(done_bytes - progress->first_bytes) / (progress->shown_s - progress->start_s + 1e-6);
@@ -39,14 +32,14 @@ void progress_start(struct progress *progress, const char *name, int64_t done_by
     *progress = (struct progress){.name = name,
                                   .first_bytes = done_bytes,
                                   .total_bytes = total_bytes,
-                                  .start_s = now_s(),
+                                  .start_s = clock_now_s(),
                                   .on_terminal = isatty(STDERR_FILENO)};
     progress->shown_s = progress->start_s;
 }
 
 void progress_update(struct progress *progress, int64_t done_bytes)
 {
-    if (now_s() - progress->shown_s >= (progress->on_terminal ? TERMINAL_PERIOD_S : LOG_PERIOD_S))
+    if (clock_now_s() - progress->shown_s >= (progress->on_terminal ? TERMINAL_PERIOD_S : LOG_PERIOD_S))
         show(progress, done_bytes);
 }
 

@@ -1,7 +1,6 @@
 /* A mask is the union of what each reading allows. For most readings, a walk of the vocabulary's trie dies
  * out within a few hundred nodes. Where it would not, in a string or in reasoning, the mask starts as a
  * precomputed one, and only the tokens that could leave that place are tried. */
-#include "base/macros.h"
 #include "server/text/grammar/step.h"
 #include "server/text/grammar/vocabulary.h"
 
