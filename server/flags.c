@@ -178,20 +178,23 @@ static int add_origins(const struct flag *flag, const char *text, void *field, s
     return all_strings ? rc : error_set(err, EINVAL, "expected a JSON list of strings, not '%s'", text);
 }
 
+/* Editors and `echo` leave blanks around a key, in a file and in a secret that becomes a variable. */
 static int parse_key(const struct flag *flag, const char *text, void *field, struct error *err)
 {
     (void)flag;
+    static const char blanks[] = " \t\n\v\f\r";
+    text += strspn(text, blanks);
     size_t size_bytes = 0;
     while (isgraph((unsigned char)text[size_bytes]))
         size_bytes++;
-    if (text[size_bytes] || size_bytes == 0 || size_bytes > MAX_API_KEY_BYTES)
+    if (text[size_bytes + strspn(text + size_bytes, blanks)] || size_bytes == 0 ||
+        size_bytes > MAX_API_KEY_BYTES)
         return error_set(err, EINVAL, "a key must be 1 to %d ASCII characters, without spaces",
                          MAX_API_KEY_BYTES);
-    memcpy(field, text, size_bytes + 1);
+    snprintf(field, MAX_API_KEY_BYTES + 1, "%.*s", (int)size_bytes, text);
     return 0;
 }
 
-/* Editors put a byte order mark before the key, and blanks around it. */
 static int parse_key_file(const struct flag *flag, const char *path, void *field, struct error *err)
 {
     FILE *file = fopen(path, "re");
@@ -205,11 +208,9 @@ static int parse_key_file(const struct flag *flag, const char *path, void *field
         return error_set(err, code, "cannot read %s: %m", path);
     if (memchr(text, '\0', size_bytes))
         return error_set(err, EINVAL, "%s is not plain text; save it as UTF-8", path);
-    while (size_bytes > 0 && isspace((unsigned char)text[size_bytes - 1]))
-        size_bytes--;
     text[size_bytes] = '\0';
     const char *key = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text;
-    if (parse_key(flag, key + strspn(key, " \t\r\n"), field, err) < 0)
+    if (parse_key(flag, key, field, err) < 0)
         return error_wrap(err, "%s must hold one key and nothing else", path);
     return 0;
 }

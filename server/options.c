@@ -177,6 +177,9 @@ static int read_environment(struct parse *parse)
         /* Kubernetes sets SKIMD_PORT=tcp://... in every pod near a service named skimd. */
         if (flag->offset == AT(port) && strncmp(text, "tcp://", 6) == 0)
             continue;
+        if (flag->offset != AT(chat_template) && text[strlen(text) - 1] == '\r')
+            return error_set(parse->err, EINVAL,
+                             "%s ends with a carriage return; save its file with Unix line ends", name);
         if (set(parse, flag, text) < 0)
             return error_wrap(parse->err, "%s", name);
     }

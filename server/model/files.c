@@ -121,8 +121,8 @@ static int parse_object(json_t **out, const char *text, size_t size_bytes, size_
     json_t *root =
         json_loadb(text + bom_bytes, size_bytes - bom_bytes, flags | JSON_DECODE_INT_AS_REAL, &cause);
     if (!root)
-        return error_set(err, EINVAL, "invalid JSON at line %d, column %d: %s", cause.line, cause.column,
-                         cause.text);
+        return error_set(err, EINVAL, "invalid JSON at line %d, column %d: %s; mend it, or download it again",
+                         cause.line, cause.column, cause.text);
     if (!json_is_object(root)) {
         json_decref(root);
         return error_set(err, EINVAL, "it must hold a JSON object");

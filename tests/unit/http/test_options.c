@@ -118,6 +118,12 @@ TEST(the_environment_fills_in_for_missing_flags)
     assert_string_equal(options.model, "m");
     assert_false(options.limits.no_prefix_caching);
     clearenv();
+    setenv("SKIMD_API_KEY", "sesame\n", 1);
+    assert_int_equal(parse("serve", "m"), 0);
+    assert_string_equal(options.api_key, "sesame");
+    setenv("SKIMD_SERVED_MODEL_NAME", "a\r", 1);
+    expect_refusal(parse("serve", "m"), "SKIMD_SERVED_MODEL_NAME ends with a carriage return");
+    clearenv();
 }
 
 TEST(a_key_file_as_an_editor_saves_it)
