@@ -79,6 +79,18 @@ void json_write_c_string(struct buffer *out, const char *text)
         json_write_literal(out, "null");
 }
 
+void json_write_text(struct buffer *out, const struct buffer *text)
+{
+    json_write_string(out, text->data, text->size_bytes);
+    out->failed |= text->failed;
+}
+
+void json_write_piece(struct buffer *out, const struct buffer *piece)
+{
+    buffer_append(out, piece->data, piece->size_bytes);
+    out->failed |= piece->failed;
+}
+
 void json_write_integer(struct buffer *out, int64_t value)
 {
     char digits[20], *end = digits + sizeof digits, *at = end;

@@ -13,6 +13,10 @@ void json_write_string(struct buffer *out, const char *text, size_t size_bytes);
 void json_write_c_string(struct buffer *out, const char *text); /* NULL gives null. */
 void json_write_integer(struct buffer *out, int64_t value);
 
+/* A buffer as a string, and one that holds JSON as it is. Its failure becomes that of `out`. */
+void json_write_text(struct buffer *out, const struct buffer *text);
+void json_write_piece(struct buffer *out, const struct buffer *piece);
+
 /* With the digits that tell any two floats apart. Always finite: minus infinity gives -9999, as at OpenAI. */
 void json_write_logprob(struct buffer *out, float logprob);
 

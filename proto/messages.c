@@ -1,10 +1,6 @@
 #include "proto/messages.h"
 
 #include "base/macros.h"
-#include "proto/json_read.h"
-
-#include <stdlib.h>
-#include <string.h>
 
 #define refuse(reader, index, format, ...)                                                                   \
     reader_refuse(reader, "messages", "messages[%zu]" format, index, ##__VA_ARGS__)
@@ -43,35 +39,32 @@ static void read_content(struct reader *reader, const json_t *message, size_t in
     }
 }
 
+struct budget {
+    const char *field;
+    size_t size_bytes;
+};
+
 /* Clients send a call's arguments as JSON inside a string, and templates want the object. Anything else,
  * such as a call that max_tokens cut short, stays a string so that the conversation can go on.
- * *budget_bytes bounds what this parses, because the limits on the body did not look inside its strings. */
-static void parse_arguments(struct reader *reader, json_t *function, size_t *budget_bytes)
+ * The budget bounds what this parses, because the limits on the body did not look inside its strings. */
+static void parse_arguments(struct reader *reader, json_t *function, struct budget *budget)
 {
     const json_t *arguments = value_get(function, "arguments");
     if (!json_is_string(arguments))
         return;
     size_t size_bytes = json_string_length(arguments);
-    if (size_bytes > *budget_bytes) {
-        reader_refuse(reader, "messages", "the arguments of the tool calls in messages exceed %d bytes",
-                      API_MAX_ARGUMENTS_BYTES);
+    if (size_bytes > budget->size_bytes) {
+        reader_refuse(reader, budget->field, "the arguments of the tool calls in %s exceed %d bytes",
+                      budget->field, API_MAX_ARGUMENTS_BYTES);
         return;
     }
-    *budget_bytes -= size_bytes;
-    char *text = malloc(size_bytes + 1);
-    if (!text) {
-        reader_out_of_memory(reader);
-        return;
-    }
-    memcpy(text, json_string_value(arguments), size_bytes);
-    struct api_error ignored;
-    json_t *object = size_bytes > 0 ? json_read_object(text, size_bytes, &ignored) : json_object();
+    budget->size_bytes -= size_bytes;
+    json_t *object = size_bytes > 0 ? reader_parse_object(reader, arguments) : json_object();
     if (object)
         put(reader, function, "arguments", object);
-    free(text);
 }
 
-static void read_tool_calls(struct reader *reader, json_t *message, size_t index, size_t *budget_bytes)
+static void read_tool_calls(struct reader *reader, json_t *message, size_t index, struct budget *budget)
 {
     const json_t *calls = value_get(message, "tool_calls");
     if (calls && !json_is_array(calls))
@@ -79,7 +72,7 @@ static void read_tool_calls(struct reader *reader, json_t *message, size_t index
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *function = value_get(json_array_get(calls, i), "function");
         if (json_is_string(value_get(function, "name")))
-            parse_arguments(reader, function, budget_bytes);
+            parse_arguments(reader, function, budget);
         else
             refuse(reader, index, ".tool_calls[%zu].function.name must be a string", i);
     }
@@ -87,7 +80,7 @@ static void read_tool_calls(struct reader *reader, json_t *message, size_t index
         json_object_del(message, "tool_calls");
 }
 
-static void read_message(struct reader *reader, json_t *message, size_t index, size_t *budget_bytes)
+static void read_message(struct reader *reader, json_t *message, size_t index, struct budget *budget)
 {
     if (!json_is_object(message)) {
         refuse(reader, index, " must be an object with role and content");
@@ -95,25 +88,29 @@ static void read_message(struct reader *reader, json_t *message, size_t index, s
     }
     read_role(reader, message, index);
     read_content(reader, message, index);
-    read_tool_calls(reader, message, index, budget_bytes);
+    read_tool_calls(reader, message, index, budget);
 
     static const char *const unsupported[] = {"audio", "function_call"};
     for (size_t i = 0; i < ARRAY_LEN(unsupported); i++)
         if (json_object_size(value_get(message, unsupported[i])) > 0)
             refuse(reader, index, ".%s is not supported", unsupported[i]);
 
+    static const char *const strings[] = {"reasoning", "reasoning_content", "tool_call_id"};
+    for (size_t i = 0; i < ARRAY_LEN(strings); i++)
+        if (value_get(message, strings[i]) && !json_is_string(value_get(message, strings[i])))
+            refuse(reader, index, ".%s must be a string", strings[i]);
     json_t *reasoning = value_get(message, "reasoning");
-    if (json_is_string(reasoning) && !value_get(message, "reasoning_content"))
+    if (reasoning && !value_get(message, "reasoning_content"))
         put(reader, message, "reasoning_content", json_incref(reasoning));
 }
 
-json_t *messages_read(struct reader *reader)
+json_t *messages_read(struct reader *reader, const char *name)
 {
-    json_t *messages = reader_require(reader, "messages");
+    json_t *messages = reader_require(reader, name);
     if (json_array_size(messages) == 0)
-        reader_refuse(reader, "messages", "messages must be a list of at least one message");
-    size_t budget_bytes = API_MAX_ARGUMENTS_BYTES;
+        reader_refuse(reader, name, "%s must be a list of at least one message", name);
+    struct budget budget = {name, API_MAX_ARGUMENTS_BYTES};
     for (size_t i = 0; i < json_array_size(messages) && !reader->failed; i++)
-        read_message(reader, json_array_get(messages, i), i, &budget_bytes);
+        read_message(reader, json_array_get(messages, i), i, &budget);
     return reader->failed ? NULL : messages;
 }

@@ -2,5 +2,5 @@
 #pragma once
 #include "proto/reader.h"
 
-/* Reads the field `messages` and rewrites it in place. Returns it, or NULL if it is at fault. */
-json_t *messages_read(struct reader *reader);
+/* Reads the field `name` and rewrites it in place. Returns it, or NULL if it is at fault. */
+json_t *messages_read(struct reader *reader, const char *name);

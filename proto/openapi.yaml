@@ -5,7 +5,8 @@ info:
   description: >-
     An OpenAI-compatible API for one language model. In a request, null is the same as leaving a field out,
     and unknown fields are ignored. A known field that would change the answer but is not implemented, such as
-    guided_regex or bad_words, gets a 400 that names it.
+    guided_regex or bad_words, gets a 400 that names it. For a stream, x-event-data is the schema of each
+    event's data.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers:
   - url: http://127.0.0.1:8000
@@ -23,10 +24,27 @@ paths:
         content: {application/json: {schema: {$ref: "#/components/schemas/ChatRequest"}}}
       responses:
         "200":
-          description: The answer, or with stream, events of ChatChunk or Error and then [DONE].
+          description: The answer, or with stream, events and then [DONE].
           content:
             application/json: {schema: {$ref: "#/components/schemas/ChatReply"}}
-            text/event-stream: {schema: {type: string}}
+            text/event-stream:
+              x-event-data:
+                oneOf: [{$ref: "#/components/schemas/ChatChunk"}, {$ref: "#/components/schemas/Error"}]
+        default: {$ref: "#/components/responses/Error"}
+  /v1/responses:
+    post:
+      operationId: respond
+      summary: Answer a conversation in the Responses dialect, storing nothing
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ResponsesRequest"}}}
+      responses:
+        "200":
+          description: The response, or with stream, events that are named after their type.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Response"}}
+            text/event-stream:
+              x-event-data: {$ref: "#/components/schemas/ResponseEvent"}
         default: {$ref: "#/components/responses/Error"}
   /v1/completions:
     post:
@@ -37,10 +55,12 @@ paths:
         content: {application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}}
       responses:
         "200":
-          description: n choices a prompt, or with stream, events of CompletionReply or Error and then [DONE].
+          description: n choices a prompt, or with stream, events and then [DONE].
           content:
             application/json: {schema: {$ref: "#/components/schemas/CompletionReply"}}
-            text/event-stream: {schema: {type: string}}
+            text/event-stream:
+              x-event-data:
+                oneOf: [{$ref: "#/components/schemas/CompletionReply"}, {$ref: "#/components/schemas/Error"}]
         default: {$ref: "#/components/responses/Error"}
   /v1/packed:
     post:
@@ -121,7 +141,12 @@ paths:
               schema:
                 type: object
                 required: [bos_token, eos_token, pad_token, unk_token, chat_template]
-                additionalProperties: {type: [string, "null"]}
+                properties:
+                  bos_token: {type: [string, "null"]}
+                  eos_token: {type: [string, "null"]}
+                  pad_token: {type: [string, "null"]}
+                  unk_token: {type: [string, "null"]}
+                  chat_template: {type: [string, "null"]}
         default: {$ref: "#/components/responses/Error"}
   /reset_prefix_cache:
     post:
@@ -215,12 +240,13 @@ components:
     Tokens:
       type: array
       items: {type: integer, minimum: 0}
+    Alternatives: {anyOf: [{type: integer, minimum: 0, maximum: 20}, {enum: [false, null]}]}
+    Empty: {enum: [null, false, "", [], {}]}
 
     Generation:
       type: object
       properties:
         model: {type: [string, "null"]}
-        max_completion_tokens: {type: [integer, "null"], minimum: 0, description: Wins over max_tokens.}
         temperature: {type: [number, "null"], minimum: 0, maximum: 2}
         top_p: {type: [number, "null"], minimum: 0, maximum: 1}
         top_k: {type: [integer, "null"], minimum: -1}
@@ -234,11 +260,22 @@ components:
         ignore_eos: {type: [boolean, "null"], default: false}
         min_tokens: {type: [integer, "null"], minimum: 0, default: 0, description: No more than max_tokens.}
         logit_bias:
-          type: [object, "null"]
-          maxProperties: 1024
-          propertyNames: {pattern: "^(0|[1-9][0-9]*)$"}
-          additionalProperties: {type: number, minimum: -100, maximum: 100}
+          anyOf:
+            - $ref: "#/components/schemas/Empty"
+            - type: object
+              maxProperties: 1024
+              propertyNames: {pattern: "^(0|[1-9][0-9]*)$"}
+              additionalProperties: {type: number, minimum: -100, maximum: 100}
         response_format: {$ref: "#/components/schemas/ResponseFormat"}
+        structured_outputs:
+          description: vLLM's spelling of response_format. Send one of the two, with one member.
+          anyOf:
+            - $ref: "#/components/schemas/Empty"
+            - type: object
+              properties:
+                json: {$ref: "#/components/schemas/SchemaOrText"}
+                json_object: {type: [boolean, "null"]}
+        guided_json: {$ref: "#/components/schemas/SchemaOrText"}
         truncate_prompt_tokens:
           type: [integer, "null"]
           description: Keeps the end of each prompt. -1 keeps what leaves room for max_tokens.
@@ -246,19 +283,25 @@ components:
           not: {const: 0}
         priority: {type: [integer, "null"], default: 0, description: The lower starts sooner.}
         cache_salt: {type: [string, "null"], maxLength: 256}
+    SchemaOrText:
+      description: A JSON schema.
+      anyOf: [{$ref: "#/components/schemas/Empty"}, {type: [object, string]}]
     ResponseFormat:
       oneOf:
-        - type: "null"
+        - enum: [null, {}]
         - {type: object, required: [type], properties: {type: {enum: [text, json_object]}}}
         - type: object
           required: [type, json_schema]
           properties:
             type: {const: json_schema}
-            json_schema: {type: object, required: [schema], properties: {schema: {type: [object, boolean]}}}
+            json_schema: {$ref: "#/components/schemas/WithSchema"}
+    WithSchema:
+      type: object
+      required: [schema]
+      properties: {schema: {type: [object, boolean]}}
     TextOutput:
       type: object
       properties:
-        max_tokens: {type: [integer, "null"], minimum: 0, description: 0 needs echo.}
         stream: {type: [boolean, "null"], default: false}
         stream_options:
           type: [object, "null"]
@@ -268,7 +311,7 @@ components:
         "n": {type: [integer, "null"], minimum: 1, maximum: 128, default: 1}
         best_of: {type: [integer, "null"], minimum: 1, maximum: 128, description: "At least n; in a stream, n."}
         include_stop_str_in_output: {type: [boolean, "null"], default: false}
-        prompt_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20, description: Not in a stream.}
+        prompt_logprobs: {$ref: "#/components/schemas/Alternatives", description: Not in a stream.}
         return_progress: {type: [boolean, "null"], default: false, description: In a stream.}
         return_block_map: {type: [boolean, "null"], default: false}
         skip_special_tokens: {type: [boolean, "null"], default: true}
@@ -276,11 +319,13 @@ components:
     Message:
       type: object
       required: [role]
+      anyOf:
+        - {required: [content], properties: {content: {type: [string, array]}}}
+        - properties: {role: {const: assistant}}
       properties:
         role: {enum: [system, developer, user, assistant, tool]}
         content:
           type: [string, array, "null"]
-          description: Only the assistant's may be left out.
           items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
         reasoning: {type: [string, "null"]}
         reasoning_content: {type: [string, "null"]}
@@ -294,24 +339,21 @@ components:
       required: [function]
       properties:
         type: {enum: [function, null]}
-        function:
-          type: object
-          required: [name]
-          properties:
-            name: {type: string, pattern: '^[^\x00-\x1f"\\<>]+$'}
-            description: {type: [string, "null"]}
-            parameters: {type: [object, "null"], description: A JSON schema.}
-            strict: {type: [boolean, "null"]}
+        function: {$ref: "#/components/schemas/Function"}
+    Function:
+      type: object
+      required: [name]
+      properties:
+        name: {type: string, pattern: '^[^\x00-\x1f"\\<>]+$'}
+        description: {type: [string, "null"]}
+        parameters: {type: [object, "null"], description: A JSON schema.}
+        strict: {type: [boolean, "null"]}
     Conversation:
       type: object
       required: [messages]
       properties:
         messages: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Message"}}
-        tools: {type: [array, "null"], maxItems: 1024, items: {$ref: "#/components/schemas/Tool"}}
-        tool_choice:
-          oneOf:
-            - enum: [auto, none, required, null]
-            - {type: object, required: [function], properties: {function: {$ref: "#/components/schemas/Named"}}}
+        tools: {type: [array, "null"], description: For the template.}
         reasoning_effort: {type: [string, "null"], description: "For the template; none turns thinking off."}
         continue_final_message: {type: [boolean, "null"], default: false}
         chat_template_kwargs: {type: [object, "null"]}
@@ -323,10 +365,90 @@ components:
         - $ref: "#/components/schemas/Conversation"
         - $ref: "#/components/schemas/Generation"
         - $ref: "#/components/schemas/TextOutput"
+      anyOf:
+        - properties: {tools: {maxItems: 1024, items: {$ref: "#/components/schemas/Tool"}}}
+        - {required: [tool_choice], properties: {tool_choice: {const: none}}}
       properties:
+        tool_choice:
+          oneOf:
+            - enum: [auto, none, required, null]
+            - {type: object, required: [function], properties: {function: {$ref: "#/components/schemas/Named"}}}
+        max_tokens: {type: [integer, "null"], minimum: 1}
+        max_completion_tokens: {type: [integer, "null"], minimum: 1, description: Wins over max_tokens.}
         parallel_tool_calls: {type: [boolean, "null"], default: true}
         logprobs: {type: [boolean, "null"], default: false}
         top_logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
+    ResponsesRequest:
+      allOf:
+        - $ref: "#/components/schemas/Generation"
+      required: [input]
+      properties:
+        input: {type: [string, array], items: {$ref: "#/components/schemas/InputItem"}}
+        instructions: {type: [string, "null"]}
+        max_output_tokens: {type: [integer, "null"], minimum: 1}
+        tools: {type: [array, "null"], items: {$ref: "#/components/schemas/ResponsesTool"}}
+        tool_choice: {$ref: "#/components/schemas/ResponsesToolChoice"}
+        parallel_tool_calls: {type: [boolean, "null"], default: true}
+        text: {type: [object, "null"], properties: {format: {$ref: "#/components/schemas/TextFormat"}}}
+        reasoning: {type: [object, "null"], properties: {effort: {type: [string, "null"]}}}
+        chat_template_kwargs: {type: [object, "null"]}
+        metadata: {type: [object, "null"], description: Repeated in the reply.}
+        store: {description: Nothing is stored either way.}
+        stream: {type: [boolean, "null"], default: false}
+    InputItem:
+      type: object
+      oneOf:
+        - required: [role, content]
+          properties:
+            type: {enum: [message, null]}
+            role: {enum: [system, developer, user, assistant]}
+            content: {$ref: "#/components/schemas/InputText"}
+        - required: [type]
+          properties:
+            type: {const: reasoning}
+            content: {anyOf: [{$ref: "#/components/schemas/Empty"}, {$ref: "#/components/schemas/InputText"}]}
+            summary: {description: Parts that are read if there is no content.}
+        - required: [type, call_id, name, arguments]
+          properties:
+            type: {const: function_call}
+            call_id: {type: string}
+            namespace: {type: [string, "null"]}
+            name: {type: string}
+            arguments: {type: string}
+        - required: [type, call_id, output]
+          properties:
+            type: {const: function_call_output}
+            call_id: {type: string}
+            output: {$ref: "#/components/schemas/InputText"}
+    InputText: {type: [string, array], items: {$ref: "#/components/schemas/InputPart"}}
+    InputPart:
+      type: object
+      anyOf:
+        - {required: [text], properties: {text: {type: string}}}
+        - {required: [type, refusal], properties: {type: {const: refusal}, refusal: {type: string}}}
+    ResponsesFunction:
+      allOf: [{$ref: "#/components/schemas/Function"}]
+      required: [type]
+      properties: {type: {const: function}}
+    ResponsesTool:
+      oneOf:
+        - $ref: "#/components/schemas/ResponsesFunction"
+        - allOf: [{$ref: "#/components/schemas/Function"}]
+          required: [type, tools]
+          properties:
+            type: {const: namespace}
+            tools: {type: array, items: {$ref: "#/components/schemas/ResponsesFunction"}}
+    ResponsesToolChoice:
+      oneOf:
+        - enum: [auto, none, required, null]
+        - {type: object, required: [type, name], properties: {type: {const: function}, name: {type: string}}}
+    TextFormat:
+      oneOf:
+        - enum: [null, {}]
+        - {type: object, required: [type], properties: {type: {enum: [text, json_object]}}}
+        - allOf: [{$ref: "#/components/schemas/WithSchema"}]
+          required: [type]
+          properties: {type: {const: json_schema}}
     CompletionRequest:
       allOf:
         - $ref: "#/components/schemas/Generation"
@@ -336,19 +458,22 @@ components:
         prompt:
           anyOf:
             - type: string
-            - $ref: "#/components/schemas/Tokens"
+            - {$ref: "#/components/schemas/Tokens", minItems: 1}
             - type: array
+              minItems: 1
               maxItems: 4096
-              items: {anyOf: [{type: string}, {$ref: "#/components/schemas/Tokens"}]}
+              items: {anyOf: [{type: string}, {$ref: "#/components/schemas/Tokens", minItems: 1}]}
         add_special_tokens: {type: [boolean, "null"], default: true}
+        max_tokens: {type: [integer, "null"], minimum: 0, default: 16, description: 0 needs echo.}
+        max_completion_tokens: {type: [integer, "null"], minimum: 0, description: Wins over max_tokens.}
         echo: {type: [boolean, "null"], default: false}
-        logprobs: {type: [integer, "null"], minimum: 0, maximum: 20}
+        logprobs: {$ref: "#/components/schemas/Alternatives"}
     PackedRequest:
       allOf:
         - $ref: "#/components/schemas/Generation"
       required: [tokens, cu_seqlens]
       properties:
-        tokens: {$ref: "#/components/schemas/Tokens"}
+        tokens: {$ref: "#/components/schemas/Tokens", minItems: 1}
         cu_seqlens:
           type: array
           description: Starts at 0, rises strictly and ends at the number of tokens.
@@ -356,6 +481,7 @@ components:
           maxItems: 4097
           items: {type: integer, minimum: 0}
         max_tokens: {type: [integer, array, "null"], minimum: 1, items: {type: integer, minimum: 1}, default: 16}
+        max_completion_tokens: {type: [integer, "null"], minimum: 1, description: Wins over a single max_tokens.}
     TokenizeRequest:
       anyOf:
         - $ref: "#/components/schemas/Conversation"
@@ -372,8 +498,10 @@ components:
         prompt_tokens: {type: integer}
         completion_tokens: {type: integer}
         total_tokens: {type: integer}
-        prompt_tokens_details: {type: object, properties: {cached_tokens: {type: integer}}}
-        completion_tokens_details: {type: object, properties: {reasoning_tokens: {type: integer}}}
+        prompt_tokens_details:
+          {type: object, required: [cached_tokens], properties: {cached_tokens: {type: integer}}}
+        completion_tokens_details: {$ref: "#/components/schemas/ReasoningTokens"}
+    ReasoningTokens: {type: object, required: [reasoning_tokens], properties: {reasoning_tokens: {type: integer}}}
     Envelope:
       type: object
       required: [id, object, created, model, choices]
@@ -453,16 +581,18 @@ components:
         bytes: {type: array, items: {type: integer}}
     ChatLogprobs:
       type: [object, "null"]
-      required: [content]
+      required: [content, refusal]
       properties:
         refusal: {type: "null"}
         content:
           type: array
           items:
             allOf: [{$ref: "#/components/schemas/ChatToken"}]
+            required: [top_logprobs]
             properties: {top_logprobs: {type: array, items: {$ref: "#/components/schemas/ChatToken"}}}
     ChatReply:
       allOf: [{$ref: "#/components/schemas/Envelope"}]
+      required: [usage]
       properties:
         object: {const: chat.completion}
         prompt_logprobs: {$ref: "#/components/schemas/PromptLogprobs"}
@@ -512,6 +642,158 @@ components:
                   token_logprobs: {type: array, items: {type: [number, "null"]}}
                   top_logprobs: {type: array, items: {type: [object, "null"], additionalProperties: {type: number}}}
                   text_offset: {type: array, items: {type: integer}}
+    Response:
+      type: object
+      required:
+        [id, object, created_at, model, status, error, incomplete_details, output, usage, instructions, metadata,
+         tools, tool_choice, parallel_tool_calls, text, reasoning, temperature, top_p, max_output_tokens, store,
+         background, previous_response_id, truncation]
+      properties:
+        id: {type: string}
+        object: {const: response}
+        created_at: {type: integer}
+        model: {type: string}
+        status: {enum: [in_progress, completed, incomplete, failed]}
+        error:
+          type: [object, "null"]
+          required: [code, message]
+          properties: {code: {const: server_error}, message: {type: string}}
+        incomplete_details:
+          {type: [object, "null"], required: [reason], properties: {reason: {const: max_output_tokens}}}
+        output: {type: array, items: {$ref: "#/components/schemas/OutputItem"}}
+        usage:
+          type: [object, "null"]
+          required: [input_tokens, input_tokens_details, output_tokens, output_tokens_details, total_tokens]
+          properties:
+            input_tokens: {type: integer}
+            input_tokens_details:
+              type: object
+              required: [cached_tokens, cache_write_tokens]
+              properties: {cached_tokens: {type: integer}, cache_write_tokens: {const: 0}}
+            output_tokens: {type: integer}
+            output_tokens_details: {$ref: "#/components/schemas/ReasoningTokens"}
+            total_tokens: {type: integer}
+        instructions: {type: [string, "null"]}
+        metadata: {$ref: "#/components/schemas/AsSent"}
+        tools: {type: array, items: {$ref: "#/components/schemas/AsSent"}}
+        tool_choice: {oneOf: [{enum: [auto, none, required]}, {$ref: "#/components/schemas/AsSent"}]}
+        parallel_tool_calls: {type: boolean}
+        text: {type: object, required: [format], properties: {format: {$ref: "#/components/schemas/AsSent"}}}
+        reasoning:
+          type: object
+          required: [effort, summary]
+          properties: {effort: {type: [string, "null"]}, summary: {type: "null"}}
+        temperature: {type: number}
+        top_p: {type: number}
+        max_output_tokens: {type: [integer, "null"]}
+        store: {const: false}
+        background: {const: false}
+        previous_response_id: {type: "null"}
+        truncation: {const: disabled}
+    AsSent: {type: object, additionalProperties: true, description: As the request had it.}
+    OutputItem:
+      type: object
+      required: [id, type, status]
+      properties:
+        id: {type: string}
+        status: {enum: [in_progress, completed, incomplete]}
+      oneOf:
+        - required: [summary, content]
+          properties:
+            type: {const: reasoning}
+            summary: {type: array, maxItems: 0}
+            content: {type: array, maxItems: 1, items: {$ref: "#/components/schemas/ReasoningText"}}
+        - required: [role, content]
+          properties:
+            type: {const: message}
+            role: {const: assistant}
+            content: {type: array, maxItems: 1, items: {$ref: "#/components/schemas/OutputText"}}
+        - required: [call_id, name, arguments]
+          properties:
+            type: {const: function_call}
+            call_id: {type: string}
+            namespace: {type: string}
+            name: {type: string}
+            arguments: {type: string}
+    ReasoningText:
+      type: object
+      required: [type, text]
+      properties: {type: {const: reasoning_text}, text: {type: string}}
+    OutputText:
+      type: object
+      required: [type, text, annotations, logprobs]
+      properties:
+        type: {const: output_text}
+        text: {type: string}
+        annotations: {type: array, maxItems: 0}
+        logprobs: {type: array, maxItems: 0}
+    ItemPlace:
+      required: [item_id, output_index]
+      properties: {item_id: {type: string}, output_index: {type: integer}}
+    PartPlace:
+      allOf: [{$ref: "#/components/schemas/ItemPlace"}]
+      required: [content_index]
+      properties: {content_index: {const: 0}}
+    ResponseEvent:
+      type: object
+      required: [type, sequence_number]
+      properties:
+        sequence_number: {type: integer, description: Counts from 0.}
+      oneOf:
+        - required: [response]
+          properties:
+            type:
+              enum: [response.created, response.in_progress, response.completed, response.incomplete, response.failed]
+            response: {$ref: "#/components/schemas/Response"}
+        - required: [output_index, item]
+          properties:
+            type: {enum: [response.output_item.added, response.output_item.done]}
+            output_index: {type: integer}
+            item: {$ref: "#/components/schemas/OutputItem"}
+        - allOf: [{$ref: "#/components/schemas/PartPlace"}]
+          required: [part]
+          properties:
+            type: {enum: [response.content_part.added, response.content_part.done]}
+            part: {oneOf: [{$ref: "#/components/schemas/ReasoningText"}, {$ref: "#/components/schemas/OutputText"}]}
+        - allOf: [{$ref: "#/components/schemas/PartPlace"}]
+          required: [delta]
+          properties:
+            type: {const: response.reasoning_text.delta}
+            delta: {type: string}
+        - allOf: [{$ref: "#/components/schemas/PartPlace"}]
+          required: [text]
+          properties:
+            type: {const: response.reasoning_text.done}
+            text: {type: string}
+        - allOf: [{$ref: "#/components/schemas/PartPlace"}]
+          required: [delta, logprobs]
+          properties:
+            type: {const: response.output_text.delta}
+            delta: {type: string}
+            logprobs: {type: array, maxItems: 0}
+        - allOf: [{$ref: "#/components/schemas/PartPlace"}]
+          required: [text, logprobs]
+          properties:
+            type: {const: response.output_text.done}
+            text: {type: string}
+            logprobs: {type: array, maxItems: 0}
+        - allOf: [{$ref: "#/components/schemas/ItemPlace"}]
+          required: [delta]
+          properties:
+            type: {const: response.function_call_arguments.delta}
+            delta: {type: string}
+        - allOf: [{$ref: "#/components/schemas/ItemPlace"}]
+          required: [arguments]
+          properties:
+            type: {const: response.function_call_arguments.done}
+            arguments: {type: string}
+        - allOf: [{$ref: "#/components/schemas/Error"}]
+          required: [code, message, param]
+          properties:
+            type: {const: error}
+            code: {const: server_error}
+            message: {type: string}
+            param: {type: "null"}
     PackedReply:
       type: object
       required: [tokens, cu_seqlens, logprobs, finish_reasons, usage]

@@ -1,6 +1,7 @@
 #include "proto/reader.h"
 
 #include "base/macros.h"
+#include "proto/json_read.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -145,6 +146,21 @@ int32_t *reader_tokens(struct reader *reader, const char *name, const json_t *li
     return tokens;
 }
 
+json_t *reader_parse_object(struct reader *reader, const json_t *string)
+{
+    size_t size_bytes = json_string_length(string);
+    char *text = malloc(size_bytes + 1); /* Parsing rewrites it. */
+    if (!text) {
+        reader_out_of_memory(reader);
+        return NULL;
+    }
+    memcpy(text, json_string_value(string), size_bytes);
+    struct api_error ignored;
+    json_t *object = json_read_object(text, size_bytes, &ignored);
+    free(text);
+    return object;
+}
+
 bool value_to_integer(const json_t *value, int64_t *out)
 {
     if (json_is_integer(value)) {
@@ -162,4 +178,11 @@ bool value_is(const json_t *value, const char *string)
 {
     return json_is_string(value) && json_string_length(value) == strlen(string) &&
            strcmp(json_string_value(value), string) == 0;
+}
+
+bool value_is_empty(const json_t *value)
+{
+    return !value || json_is_false(value) || value_is(value, "") ||
+           (json_is_array(value) && json_array_size(value) == 0) ||
+           (json_is_object(value) && json_object_size(value) == 0);
 }

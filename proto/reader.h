@@ -35,6 +35,10 @@ bool reader_int32(struct reader *reader, const char *name, int32_t min, int32_t 
 int32_t *reader_tokens(struct reader *reader, const char *name, const json_t *list, size_t first,
                        size_t n_tokens);
 
+/* A new reference to the object that a string spells, or NULL. */
+json_t *reader_parse_object(struct reader *reader, const json_t *string);
+
 /* 64 and 64.0 alike. A real beyond 64 bits saturates. */
 bool value_to_integer(const json_t *value, int64_t *out);
 bool value_is(const json_t *value, const char *string);
+bool value_is_empty(const json_t *value); /* Also if it is absent or false. */

@@ -9,12 +9,6 @@
 
 #define put json_write_literal
 
-static void append(struct buffer *out, const struct buffer *piece)
-{
-    buffer_append(out, piece->data, piece->size_bytes);
-    out->failed |= piece->failed;
-}
-
 static void add_integer(struct buffer *list, int64_t value)
 {
     json_write_separator(list);
@@ -39,17 +33,17 @@ static void write_logprobs(struct buffer *out, const struct api_reply *reply, co
         put(out, "null");
     } else if (reply->kind == API_CHAT) {
         put(out, "{\"content\":[");
-        append(out, &choice->logprobs.lists[API_TOKENS]);
+        json_write_piece(out, &choice->logprobs.lists[API_TOKENS]);
         put(out, "],\"refusal\":null}");
     } else {
         for (int list = 0; list < API_N_LISTS; list++) {
             const struct buffer *prompt = &choice->echo_logprobs.lists[list];
             const struct buffer *generated = &choice->logprobs.lists[list];
             buffer_append_string(out, openings[list]);
-            append(out, prompt);
+            json_write_piece(out, prompt);
             if (prompt->size_bytes > 0 && generated->size_bytes > 0)
                 put(out, ",");
-            append(out, generated);
+            json_write_piece(out, generated);
         }
         put(out, "]}");
     }
@@ -198,7 +192,7 @@ static void write_list(struct buffer *out, const char *name, const struct buffer
     if (items->size_bytes == 0)
         return;
     buffer_printf(out, ",\"%s\":[", name);
-    append(out, items);
+    json_write_piece(out, items);
     put(out, "]");
 }
 
@@ -206,12 +200,6 @@ static void write_prompt(struct buffer *out, const struct api_choice *choice)
 {
     write_list(out, "prompt_token_ids", &choice->prompt_token_ids);
     write_list(out, "prompt_logprobs", &choice->prompt_logprobs);
-}
-
-static void write_text(struct buffer *out, const struct buffer *text)
-{
-    json_write_string(out, text->data, text->size_bytes);
-    out->failed |= text->failed;
 }
 
 static void write_calls(struct buffer *out, const struct api_choice *choice, bool is_chunk)
@@ -223,9 +211,9 @@ static void write_calls(struct buffer *out, const struct api_choice *choice, boo
         if (is_chunk)
             buffer_printf(out, "\"index\":%zu,", i);
         buffer_printf(out, "\"id\":\"%s\",\"type\":\"function\",\"function\":{\"name\":", call->id);
-        write_text(out, &call->name);
+        json_write_text(out, &call->name);
         put(out, ",\"arguments\":");
-        write_text(out, &call->arguments);
+        json_write_text(out, &call->arguments);
         put(out, "}}");
     }
     put(out, "]");
@@ -244,12 +232,12 @@ static void write_message(struct buffer *out, const struct api_choice *choice, b
     if (choice->text.size_bytes == 0 && (has_calls || (is_chunk && has_reasoning)))
         put(out, "null");
     else
-        write_text(out, &choice->text);
+        json_write_text(out, &choice->text);
     if (has_reasoning) {
         put(out, ",\"reasoning_content\":");
-        write_text(out, &choice->reasoning);
+        json_write_text(out, &choice->reasoning);
         put(out, ",\"reasoning\":");
-        write_text(out, &choice->reasoning);
+        json_write_text(out, &choice->reasoning);
     }
     if (has_calls)
         write_calls(out, choice, is_chunk);
@@ -266,20 +254,20 @@ static void write_choice(struct buffer *out, const struct api_reply *reply, size
         write_message(out, choice, is_chunk);
     } else {
         put(out, ",\"text\":");
-        write_text(out, &choice->text);
+        json_write_text(out, &choice->text);
         write_prompt(out, choice);
     }
     if (reply->block_map.block_tokens > 0) {
         buffer_printf(out, ",\"block_map\":{\"block_size\":%d,\"lists\":%d,\"tokens\":[",
                       reply->block_map.block_tokens, reply->block_map.n_lists);
-        append(out, &choice->block_map);
+        json_write_piece(out, &choice->block_map);
         put(out, "]");
         write_list(out, "texts", &choice->block_texts);
         put(out, "}");
     }
     if (reply->with_token_ids) {
         put(out, ",\"token_ids\":[");
-        append(out, &choice->token_ids);
+        json_write_piece(out, &choice->token_ids);
         put(out, "]");
     }
     put(out, ",\"logprobs\":");
@@ -293,7 +281,7 @@ static void write_choice(struct buffer *out, const struct api_reply *reply, size
 static void write_choices(struct buffer *out, const struct api_reply *reply, size_t first, size_t n_choices,
                           bool is_chunk)
 {
-    append(out, &reply->head);
+    json_write_piece(out, &reply->head);
     if (reply->kind == API_CHAT && n_choices > 0)
         write_prompt(out, &reply->choices[first]);
     put(out, ",\"choices\":[");
@@ -324,7 +312,7 @@ static void write_packed(struct buffer *out, const struct api_reply *reply)
     const struct api_choice *choices = reply->choices;
     for (size_t i = 0; i < reply->n_choices; i++) {
         buffer_append_string(out, i == 0 ? "{\"tokens\":[" : ",");
-        append(out, &choices[i].token_ids);
+        json_write_piece(out, &choices[i].token_ids);
     }
     int64_t n_tokens = 0;
     for (size_t i = 0; i < reply->n_choices; i++) {
@@ -333,7 +321,7 @@ static void write_packed(struct buffer *out, const struct api_reply *reply)
     }
     for (size_t i = 0; i < reply->n_choices; i++) {
         buffer_append_string(out, i == 0 ? "],\"logprobs\":[" : ",");
-        append(out, &choices[i].logprobs.lists[API_TOKEN_LOGPROBS]);
+        json_write_piece(out, &choices[i].logprobs.lists[API_TOKEN_LOGPROBS]);
     }
     for (size_t i = 0; i < reply->n_choices; i++) {
         buffer_append_string(out, i == 0 ? "],\"finish_reasons\":[" : ",");
@@ -411,9 +399,9 @@ void api_write_done_event(struct buffer *out)
 
 /* Other replies */
 
-void api_write_error(struct buffer *out, const struct api_error *err)
+void api_write_error_object(struct buffer *out, const struct api_error *err)
 {
-    put(out, "{\"error\":{\"message\":");
+    put(out, "{\"message\":");
     json_write_c_string(out, err->message);
     put(out, ",\"type\":");
     json_write_c_string(out, err->status >= HTTP_INTERNAL_ERROR      ? "server_error"
@@ -423,7 +411,14 @@ void api_write_error(struct buffer *out, const struct api_error *err)
     json_write_c_string(out, err->param);
     put(out, ",\"code\":");
     json_write_c_string(out, err->code);
-    put(out, "}}");
+    put(out, "}");
+}
+
+void api_write_error(struct buffer *out, const struct api_error *err)
+{
+    put(out, "{\"error\":");
+    api_write_error_object(out, err);
+    put(out, "}");
 }
 
 void api_write_tokenized(struct buffer *out, const struct api_prompt *prompt, int32_t max_model_len)
@@ -431,7 +426,7 @@ void api_write_tokenized(struct buffer *out, const struct api_prompt *prompt, in
     buffer_printf(out, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":[", prompt->n_tokens, max_model_len);
     struct buffer ids = {0};
     add_token_ids(&ids, prompt);
-    append(out, &ids);
+    json_write_piece(out, &ids);
     buffer_free(&ids);
     put(out, "]}");
 }

@@ -82,6 +82,7 @@ void api_write_error_event(struct buffer *out, const struct api_error *err);
 void api_write_done_event(struct buffer *out);
 
 void api_write_error(struct buffer *out, const struct api_error *err);
+void api_write_error_object(struct buffer *out, const struct api_error *err); /* That body's `error`. */
 void api_write_tokenized(struct buffer *out, const struct api_prompt *prompt, int32_t max_model_len);
 void api_write_detokenized(struct buffer *out, struct api_string text);
 

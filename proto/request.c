@@ -1,9 +1,11 @@
 #include "proto/request.h"
 
 #include "base/macros.h"
+#include "proto/format.h"
 #include "proto/json_read.h"
 #include "proto/messages.h"
 #include "proto/reader.h"
+#include "proto/responses_request.h"
 #include "proto/tools.h"
 
 #include <ctype.h>
@@ -19,23 +21,20 @@ enum { DEFAULT_COMPLETION_TOKENS = 16, MAX_BIAS = 100 };
 static const struct {
     const char *name, *neutral;
 } unsupported_fields[] = {
-    {"modalities", "[\"text\"]"}, {"function_call", "\"none\""},
-    {"allowed_token_ids", NULL},  {"audio", NULL},
-    {"bad_words", NULL},          {"chat_template", NULL},
-    {"documents", NULL},          {"functions", NULL},
-    {"guided_choice", NULL},      {"guided_grammar", NULL},
-    {"guided_json", NULL},        {"guided_regex", NULL},
-    {"prompt_embeds", NULL},      {"return_tokens_as_token_ids", NULL},
-    {"structured_outputs", NULL}, {"suffix", NULL},
-    {"use_beam_search", NULL},    {"web_search_options", NULL},
+    {"modalities", "[\"text\"]"},
+    {"function_call", "\"none\""},
+    {"allowed_token_ids", NULL},
+    {"audio", NULL},
+    {"bad_words", NULL},
+    {"chat_template", NULL},
+    {"documents", NULL},
+    {"functions", NULL},
+    {"prompt_embeds", NULL},
+    {"return_tokens_as_token_ids", NULL},
+    {"suffix", NULL},
+    {"use_beam_search", NULL},
+    {"web_search_options", NULL},
 };
-
-static bool is_empty(const json_t *value)
-{
-    return !value || json_is_false(value) || value_is(value, "") ||
-           (json_is_array(value) && json_array_size(value) == 0) ||
-           (json_is_object(value) && json_object_size(value) == 0);
-}
 
 static bool is_neutral(const json_t *value, const char *neutral_text)
 {
@@ -47,7 +46,7 @@ static bool is_neutral(const json_t *value, const char *neutral_text)
 
 static void refuse_unless_empty(struct reader *reader, const char *name)
 {
-    if (!is_empty(value_get(reader->object, name)))
+    if (!value_is_empty(value_get(reader->object, name)))
         reader_refuse(reader, name, "%s is not supported; leave it out", name);
 }
 
@@ -58,7 +57,7 @@ static void refuse_unsupported(struct reader *reader)
         const json_t *value = value_get(reader->object, name);
         if (!neutral)
             refuse_unless_empty(reader, name);
-        else if (!is_empty(value) && !is_neutral(value, neutral))
+        else if (!value_is_empty(value) && !is_neutral(value, neutral))
             reader_refuse(reader, name, "%s is supported only with the value %s", name, neutral);
     }
 }
@@ -100,9 +99,9 @@ static void read_template_variables(struct reader *reader, struct api_request *r
     request->template_variables = variables;
 }
 
-static void read_conversation(struct reader *reader, struct api_request *request)
+static void read_conversation(struct reader *reader, struct api_request *request, const char *name)
 {
-    request->messages = messages_read(reader);
+    request->messages = messages_read(reader, name);
     tools_read(reader, request);
     read_template_variables(reader, request);
     reader_bool(reader, "continue_final_message", &request->continue_final_message);
@@ -111,7 +110,7 @@ static void read_conversation(struct reader *reader, struct api_request *request
     if (request->add_generation_prompt && request->continue_final_message)
         reader_refuse(reader, "continue_final_message",
                       "continue_final_message and add_generation_prompt cannot both be true");
-    allocate_prompts(reader, request, "messages", 1);
+    allocate_prompts(reader, request, name, 1);
 }
 
 /* A string, a list of ids, or a list of either. */
@@ -203,7 +202,7 @@ static bool read_bias(const struct reader *reader, const char *key, const json_t
 
 static void read_biases(struct reader *reader, struct api_request *request)
 {
-    if (is_empty(value_get(reader->object, "logit_bias")))
+    if (value_is_empty(value_get(reader->object, "logit_bias")))
         return;
     json_t *biases = reader_object(reader, "logit_bias"), *value;
     if (json_object_size(biases) > API_MAX_BIASES)
@@ -271,8 +270,9 @@ static void read_max_tokens(struct reader *reader, struct api_request *request)
         }
         return;
     }
-    int32_t max_tokens = request->kind == API_CHAT ? INT32_MAX : DEFAULT_COMPLETION_TOKENS;
-    if (!reader_int32(reader, "max_completion_tokens", request->echo ? 0 : 1, INT32_MAX, &max_tokens))
+    int32_t max_tokens = api_is_chat(request->kind) ? INT32_MAX : DEFAULT_COMPLETION_TOKENS;
+    const char *name = request->kind == API_RESPONSES ? "max_output_tokens" : "max_completion_tokens";
+    if (!reader_int32(reader, name, request->echo ? 0 : 1, INT32_MAX, &max_tokens))
         reader_int32(reader, "max_tokens", request->echo ? 0 : 1, INT32_MAX, &max_tokens);
     for (size_t i = 0; i < request->n_prompts; i++)
         request->prompts[i].max_tokens = max_tokens;
@@ -343,7 +343,7 @@ static void read_generation(struct reader *reader, struct api_request *request)
     read_streaming(reader, request);
     read_choices(reader, request);
     read_prompt_options(reader, request);
-    response_format_read(reader, request);
+    format_read(reader, request);
     const json_t *priority = value_get(reader->object, "priority");
     if (priority && !value_to_integer(priority, &request->priority))
         reader_refuse(reader, "priority", "priority must be an integer");
@@ -363,7 +363,7 @@ static void read_generation(struct reader *reader, struct api_request *request)
 
 static void read_chat(struct reader *reader, struct api_request *request)
 {
-    read_conversation(reader, request);
+    read_conversation(reader, request, "messages");
     tool_choice_read(reader, request);
     refuse_unless_empty(reader, "echo");
     reader_bool(reader, "logprobs", &request->logprobs);
@@ -371,6 +371,29 @@ static void read_chat(struct reader *reader, struct api_request *request)
     if (request->n_top_logprobs > 0 && !request->logprobs)
         reader_refuse(reader, "top_logprobs", "top_logprobs needs logprobs to be true");
     read_generation(reader, request);
+}
+
+/* For a route whose reply has no place for them. */
+static void refuse_extras(struct reader *reader, const struct api_request *request, const char *other_route)
+{
+    const char *name = request->n_choices > 1      ? "n"
+                       : request->n_candidates > 1 ? "best_of"
+                       : request->prompt_logprobs  ? "prompt_logprobs"
+                       : request->n_top_logprobs   ? "top_logprobs"
+                                                   : NULL;
+    if (name)
+        reader_refuse(reader, name, "%s is not supported on this route; use %s", name, other_route);
+}
+
+static void read_responses(struct reader *reader, struct api_request *request)
+{
+    responses_request_read(reader, request);
+    read_conversation(reader, request, "input");
+    tool_choice_read(reader, request);
+    refuse_unless_empty(reader, "echo");
+    reader_int32(reader, "top_logprobs", 0, API_MAX_TOP_LOGPROBS, &request->n_top_logprobs);
+    read_generation(reader, request);
+    refuse_extras(reader, request, "/v1/chat/completions");
 }
 
 static void read_completion(struct reader *reader, struct api_request *request)
@@ -391,19 +414,14 @@ static void read_packed(struct reader *reader, struct api_request *request)
     refuse_unless_empty(reader, "return_block_map");
     request->logprobs = true;
     read_generation(reader, request);
-    const char *name = request->n_choices > 1      ? "n"
-                       : request->n_candidates > 1 ? "best_of"
-                       : request->prompt_logprobs  ? "prompt_logprobs"
-                                                   : NULL;
-    if (name)
-        reader_refuse(reader, name, "%s is not supported on this route; use /v1/completions", name);
+    refuse_extras(reader, request, "/v1/completions");
 }
 
 static void read_tokenize(struct reader *reader, struct api_request *request)
 {
     refuse_unless_empty(reader, "chat_template");
     if (value_get(reader->object, "messages"))
-        read_conversation(reader, request);
+        read_conversation(reader, request, "messages");
     else if (json_is_string(value_get(reader->object, "prompt")))
         read_prompts(reader, request);
     else
@@ -438,8 +456,8 @@ int api_request_parse(struct api_request *out, enum api_kind kind, char *body, s
                       const struct api_model *model, struct api_error *err)
 {
     static void (*const readers[])(struct reader *, struct api_request *) = {
-        [API_CHAT] = read_chat,         [API_COMPLETION] = read_completion, [API_PACKED] = read_packed,
-        [API_TOKENIZE] = read_tokenize, [API_DETOKENIZE] = read_detokenize,
+        [API_CHAT] = read_chat,     [API_RESPONSES] = read_responses, [API_COMPLETION] = read_completion,
+        [API_PACKED] = read_packed, [API_TOKENIZE] = read_tokenize,   [API_DETOKENIZE] = read_detokenize,
     };
     *out = (struct api_request){.kind = kind, .document = json_read_object(body, size_bytes, err)};
     if (!out->document)
@@ -459,6 +477,7 @@ void api_request_drop_document(struct api_request *request)
     json_decref(request->document);
     request->document = request->messages = NULL;
     request->tools = request->template_variables = request->named_tool = request->schema = NULL;
+    request->settings = request->namespaces = NULL;
     request->n_stops = 0;
     for (size_t i = 0; i < request->n_prompts; i++)
         request->prompts[i].text = (struct api_string){0};

@@ -8,7 +8,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum api_kind { API_CHAT, API_COMPLETION, API_PACKED, API_TOKENIZE, API_DETOKENIZE };
+enum api_kind { API_CHAT, API_RESPONSES, API_COMPLETION, API_PACKED, API_TOKENIZE, API_DETOKENIZE };
+
+/* Whether it answers a conversation, in either dialect. */
+static inline bool api_is_chat(enum api_kind kind)
+{
+    return kind == API_CHAT || kind == API_RESPONSES;
+}
 
 enum {
     API_MAX_PROMPTS = 4096, /* And answers, of all the prompts together. */
@@ -73,7 +79,12 @@ struct api_request {
     enum api_tool_choice tool_choice; /* Unless none, there are tools, and each has a function with a name. */
     const json_t *named_tool;         /* The one of them that is required, or NULL for any. */
     bool one_call;
-    const json_t *schema; /* That the answer must be JSON of, or NULL. */
+    const json_t *schema;     /* That the answer must be JSON of, or NULL. */
+    const char *schema_field; /* The field that it came from. */
+
+    /* Of /v1/responses: the fields that its reply repeats; and, by the full name of each function that is in
+     * a namespace, the length of that. */
+    json_t *settings, *namespaces;
 
     int32_t n_choices, n_candidates; /* For each prompt: so many of so many answers are returned. */
 

@@ -1,5 +1,6 @@
 #include "proto/tools.h"
 
+#include <stdio.h>
 #include <string.h>
 
 void tools_read(struct reader *reader, struct api_request *request)
@@ -24,19 +25,30 @@ static bool is_plain_name(const json_t *name)
     return json_string_length(name) > 0;
 }
 
+void function_check(struct reader *reader, const json_t *function, const char *place)
+{
+    const json_t *parameters = value_get(function, "parameters"),
+                 *description = value_get(function, "description");
+    const json_t *strict = value_get(function, "strict");
+    if (!is_plain_name(value_get(function, "name")))
+        reader_refuse(reader, "tools", "%s.name must be a string without control characters, \", \\, < or >",
+                      place);
+    else if (parameters && !json_is_object(parameters))
+        reader_refuse(reader, "tools", "%s.parameters must be a JSON schema, as an object", place);
+    else if (description && !json_is_string(description))
+        reader_refuse(reader, "tools", "%s.description must be a string", place);
+    else if (strict && !json_is_boolean(strict))
+        reader_refuse(reader, "tools", "%s.strict must be true or false", place);
+}
+
 static void check_tool(struct reader *reader, const json_t *tool, size_t index)
 {
-    const json_t *type = value_get(tool, "type"), *name = name_of(tool);
-    const json_t *parameters = value_get(value_get(tool, "function"), "parameters");
+    const json_t *type = value_get(tool, "type");
     if (type && !value_is(type, "function"))
         reader_refuse(reader, "tools", "tools[%zu].type must be \"function\"; no other is supported", index);
-    else if (!is_plain_name(name))
-        reader_refuse(reader, "tools",
-                      "tools[%zu].function.name must be a string without control characters, \", \\, < or >",
-                      index);
-    else if (parameters && !json_is_object(parameters))
-        reader_refuse(reader, "tools", "tools[%zu].function.parameters must be a JSON schema, as an object",
-                      index);
+    char place[48];
+    snprintf(place, sizeof place, "tools[%zu].function", index);
+    function_check(reader, value_get(tool, "function"), place);
 }
 
 static void read_named_tool(struct reader *reader, struct api_request *request, const json_t *name)
@@ -74,28 +86,4 @@ void tool_choice_read(struct reader *reader, struct api_request *request)
     else if (!request->tools)
         reader_refuse(reader, "tool_choice", "tool_choice is \"required\", so tools must have a function");
     request->tool_choice = API_TOOLS_REQUIRED;
-}
-
-void response_format_read(struct reader *reader, struct api_request *request)
-{
-    const json_t *format = reader_object(reader, "response_format"), *type = value_get(format, "type");
-    if (value_is(type, "json_object")) {
-        request->schema = reader_keep(reader, "response_format", json_pack("{ss}", "type", "object"));
-    } else if (value_is(type, "json_schema")) {
-        request->schema = value_get(value_get(format, "json_schema"), "schema");
-        if (!json_is_object(request->schema) && !json_is_boolean(request->schema))
-            reader_refuse(reader, "response_format",
-                          "response_format.json_schema.schema must be a JSON schema");
-    } else if (json_object_size(format) > 0 && !value_is(type, "text")) {
-        reader_refuse(reader, "response_format",
-                      "response_format.type must be text, json_object or json_schema");
-    }
-    if (!request->schema && request->tool_choice != API_TOOLS_REQUIRED)
-        return;
-    const char *name = request->ignore_eos               ? "ignore_eos"
-                       : request->continue_final_message ? "continue_final_message"
-                                                         : NULL;
-    if (name)
-        reader_refuse(reader, name, "%s cannot be used with %s", name,
-                      request->schema ? "a response_format of JSON" : "a tool_choice that requires a call");
 }

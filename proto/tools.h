@@ -1,4 +1,4 @@
-/* tools: the fields that say what form an answer takes. Private to proto/. */
+/* tools: the functions that a model is offered, and how it may call them. Private to proto/. */
 #pragma once
 #include "proto/reader.h"
 
@@ -8,5 +8,5 @@ void tools_read(struct reader *reader, struct api_request *request);
 /* After that, for a request that generates: checks the tools, and reads how they may be called. */
 void tool_choice_read(struct reader *reader, struct api_request *request);
 
-/* After `ignore_eos` and `tool_choice`. */
-void response_format_read(struct reader *reader, struct api_request *request);
+/* The name, description and parameters of one, which refusals say is at `place`. */
+void function_check(struct reader *reader, const json_t *function, const char *place);

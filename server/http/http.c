@@ -166,6 +166,7 @@ struct route {
 
 static const struct route routes[] = {
     {"/v1/chat/completions", .kind = API_CHAT},
+    {"/v1/responses", .kind = API_RESPONSES},
     {"/v1/completions", .kind = API_COMPLETION},
     {"/v1/packed", .kind = API_PACKED},
     {"/tokenize", .kind = API_TOKENIZE},

@@ -1,6 +1,7 @@
 #include "server/http/job.h"
 
 #include "base/macros.h"
+#include "proto/responses_reply.h"
 #include "server/http/output.h"
 #include "server/http/prompts.h"
 #include "server/http/submit.h"
@@ -56,6 +57,7 @@ struct job {
     struct api_request request;
     struct rules rules;
     struct api_reply reply;
+    struct api_response response; /* How /v1/responses writes the reply. */
     struct api_progress progress;
     bool has_progress; /* That a stream has not been sent. */
     struct sequence *sequences;
@@ -71,6 +73,7 @@ static void free_if_unused(struct job *job)
     for (size_t i = 0; i < job->n_sequences; i++)
         output_free(&job->sequences[i].output);
     free(job->sequences);
+    api_response_free(&job->response);
     api_reply_free(&job->reply);
     rules_free(&job->rules);
     api_request_free(&job->request);
@@ -161,13 +164,20 @@ static void report_progress(struct job *job)
         call_wake(job->call);
     } else if (job->state == JOB_DONE) {
         api_reply_keep_best(&job->reply, &job->request);
-        api_write_reply(&job->body, &job->reply);
+        if (job->kind == API_RESPONSES)
+            api_write_response(&job->body, &job->response);
+        else
+            api_write_reply(&job->body, &job->reply);
         call_respond(job->call, "application/json", &job->body);
     }
 }
 
 bool job_pull(struct job *job, struct buffer *out)
 {
+    if (job->kind == API_RESPONSES) {
+        api_write_response_events(out, &job->response, job->state == JOB_FAILED ? &job->error : NULL);
+        return job->state != JOB_RUNNING;
+    }
     if (job->has_progress)
         api_write_progress_event(out, &job->reply, &job->progress);
     job->has_progress = false;
@@ -335,6 +345,7 @@ static int prepare_generation(struct job *job, enum thinking thinking, struct ap
     const struct api_envelope envelope = {
         .id = job->id, .model = service->model.names[0], .created_s = time(NULL)};
     if (!api_reply_init(reply, request, &envelope) ||
+        (job->kind == API_RESPONSES && !api_response_init(&job->response, reply, request, &envelope)) ||
         !(job->sequences = calloc(reply->n_choices, sizeof *job->sequences)))
         return api_out_of_memory(err);
     reply->with_token_ids |= !service->tokenizer; /* They are all that it has to say. */

@@ -82,7 +82,7 @@ bool output_init(struct output *output, const struct service *service, const str
         block_map_add_texts(&reply->choices[index], tokenizer, prompt, reply->block_map.block_tokens);
     start_parser(output, rules->reading);
     const struct detokenizer_options options = {
-        .continues_prompt = request->kind != API_CHAT || request->continue_final_message,
+        .continues_prompt = !api_is_chat(request->kind) || request->continue_final_message,
     };
     detokenizer_init(&output->detokenizer, tokenizer, options);
     struct stop_string stops[API_MAX_STOPS];

@@ -23,13 +23,14 @@ static bool generates(const struct api_request *request)
     return request->kind != API_TOKENIZE && request->kind != API_DETOKENIZE;
 }
 
-/* LiteLLM looks for the message's first words. */
+/* LiteLLM looks for the message's first words, and LangChain for "prompt is too long". */
 static int refuse_length(const struct api_request *request, size_t max_len, size_t n_tokens,
                          const char *remark, struct api_error *err)
 {
     return api_fail(err, HTTP_BAD_REQUEST, request->prompt_field, "context_length_exceeded",
-                    "this model's maximum context length is %zu tokens, and the prompt has %zu%s", max_len,
-                    n_tokens, remark);
+                    "this model's maximum context length is %zu tokens, and the prompt has %zu%s; "
+                    "the prompt is too long, so shorten it",
+                    max_len, n_tokens, remark);
 }
 
 /* A prompt that is too long is counted up to twice the context, so that a client knows how much to cut. */
@@ -60,7 +61,7 @@ static int encode_messages(const struct service *service, struct api_request *re
 {
     if (!service->template)
         return api_invalid(
-            err, "messages",
+            err, request->prompt_field,
             "this model has no chat template; use /v1/completions, or start the server with --chat-template");
     json_t *messages = fit_messages(&service->markup, request);
     if (!messages)

@@ -64,7 +64,7 @@ static int constrain_answer(struct rules *rules, const struct service *service,
                             const struct api_request *request, struct api_error *err)
 {
     bool must_call = request->tool_choice == API_TOOLS_REQUIRED;
-    const char *field = must_call ? "tool_choice" : "response_format";
+    const char *field = must_call ? "tool_choice" : request->schema_field;
     if (!service->vocabulary)
         return api_invalid(err, field, "%s cannot be enforced on this model: %s", field,
                            service->vocabulary_fault.message);

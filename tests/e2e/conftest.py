@@ -3,7 +3,7 @@ import contextlib
 import openai
 import pytest
 
-from tests.e2e import tiny_model
+from tests.e2e import test_tools, tiny_model
 from tests.e2e.server import TIMEOUT_S, Server
 from tests.paths import BUILD
 
@@ -17,6 +17,13 @@ def model(tmp_path_factory):
 def server(model):
     """Shared by the tests that need no flags, so each also shows that the ones before it did no harm."""
     with Server(model, "--served-model-name", "tiny", "org/alias") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def hermes(tmp_path_factory):
+    """It thinks, says a word and makes two calls."""
+    with Server(test_tools.write(tmp_path_factory.mktemp("hermes"), "hermes")) as running:
         yield running
 
 

@@ -51,11 +51,31 @@ class Reply:
         return self.json["error"]
 
 
+def _read_data(line: str, response: http.client.HTTPResponse) -> Any:
+    assert line.startswith("data: "), f"the stream ended with {line!r}"
+    assert response.readline() == b"\n"
+    return json.loads(line.removeprefix("data: "))
+
+
+def _plain_events(response: http.client.HTTPResponse) -> Iterator[Any]:
+    while (line := response.readline().decode()) != "data: [DONE]\n":
+        yield _read_data(line, response)
+    assert response.read() == b"\n"
+
+
+def _named_events(response: http.client.HTTPResponse) -> Iterator[Any]:
+    for number, name in enumerate(iter(response.readline, b"")):
+        event = _read_data(response.readline().decode(), response)
+        assert (name.decode(), number) == (f"event: {event['type']}\n", event["sequence_number"])
+        yield event
+
+
 class Call:
     """A request whose answer has not been read yet."""
 
-    def __init__(self, connection: http.client.HTTPConnection) -> None:
+    def __init__(self, connection: http.client.HTTPConnection, path: str = "") -> None:
         self.connection = connection
+        self.path = path
 
     def reply(self) -> Reply:
         try:
@@ -70,11 +90,7 @@ class Call:
             with self.connection.getresponse() as response:
                 assert response.status == 200, response.read()
                 assert response.headers.get_content_type() == "text/event-stream"
-                while (line := response.readline().decode()) != "data: [DONE]\n":
-                    assert line.startswith("data: "), f"the stream ended with {line!r}"
-                    assert response.readline() == b"\n"
-                    yield json.loads(line.removeprefix("data: "))
-                assert response.read() == b"\n"
+                yield from (_named_events if self.path == "/v1/responses" else _plain_events)(response)
         finally:
             self.connection.close()
 
@@ -158,7 +174,7 @@ class Server:
         connection = self.connect()
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request(method, path, data, dict(headers or {}))
-        return Call(connection)
+        return Call(connection, path)
 
     def get(self, path: str, headers: Mapping[str, str] | None = None) -> Reply:
         return self.send("GET", path, None, headers).reply()

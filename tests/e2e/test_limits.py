@@ -49,7 +49,7 @@ def test_a_huge_prompt_is_not_tokenized_to_its_end(server, unit):
     for path, fields in [(COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [HI[0] | {"content": text}]})]:
         error = server.post(path, fields).error
         assert error["code"] == "context_length_exceeded"
-        assert error["message"].endswith(f"the prompt has {2 * CONTEXT + 1} or more")
+        assert f"the prompt has {2 * CONTEXT + 1} or more; the prompt is too long" in error["message"]
 
 
 @pytest.mark.unsanitized

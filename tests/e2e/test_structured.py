@@ -37,10 +37,19 @@ def test_every_sampled_answer_fits_the_schema(server):
     assert len(set(answers)) > 1
 
 
-def test_json_object(server):
-    _, content, _, reason = ask(
-        server, response_format={"type": "json_object"}, logit_bias={str(ord("}")): 100}
-    )
+@pytest.mark.parametrize(
+    "fields",
+    [{"structured_outputs": {"json": SCHEMA}}, {"guided_json": SCHEMA}, {"guided_json": json.dumps(SCHEMA)}],
+)
+def test_vllms_spellings_of_a_schema(server, fields):
+    assert ask(server, **fields) == ask(server, response_format=json_schema(SCHEMA))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}]
+)
+def test_json_object(server, fields):
+    _, content, _, reason = ask(server, logit_bias={str(ord("}")): 100}, **fields)
     assert (json.loads(content), reason) == ({}, "stop")
 
 
@@ -121,6 +130,7 @@ def test_with_tools_and_a_schema_the_answer_is_either(server):
     ("fields", "param"),
     [
         ({"response_format": json_schema(UNENFORCEABLE)}, "response_format"),
+        ({"structured_outputs": {"json": json.dumps(UNENFORCEABLE)}}, "structured_outputs"),
         ({"tools": [tool("a", UNENFORCEABLE)], "tool_choice": "required"}, "tools"),
     ],
 )

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.e2e import tiny_model
-from tests.e2e.server import TIMEOUT_S, Server
+from tests.e2e.server import TIMEOUT_S
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "hi"}]
@@ -66,12 +66,6 @@ def write(folder, name):
     return tiny_model.write(
         folder, scripts=[[b"\n", *pieces, b"<|end|>"]], markers=markers, template=template
     )
-
-
-@pytest.fixture(scope="module")
-def hermes(tmp_path_factory):
-    with Server(write(tmp_path_factory.mktemp("hermes"), "hermes")) as running:
-        yield running
 
 
 def parts(choice):

@@ -1,8 +1,9 @@
 /* The input is a body, which is sent to every route. What is accepted must be fit for the device, and a
  * refusal must be a client's error in valid JSON. A second part is a model's answer to that chat. In every
- * format it must give the same parts whole as a byte at a time, and calls whose arguments are objects. */
+ * format it must give the same parts whole as a byte at a time, and calls whose arguments are objects.
+ * As the text of a response, it must give events that are JSON. */
 #include "base/macros.h"
-#include "proto/reply.h"
+#include "proto/responses_reply.h"
 #include "server/text/answer/answer_parser.h"
 #include "server/text/answer/history.h"
 #include "tests/fuzz/fuzz.h"
@@ -51,14 +52,19 @@ static void check_request(const struct api_request *request)
     assert(isfinite(s->temperature + s->repetition_penalty + s->frequency_penalty + s->presence_penalty));
 }
 
+static void check_json(const char *text, size_t size_bytes)
+{
+    json_t *json = json_loadb(text, size_bytes, JSON_ALLOW_NUL, NULL);
+    assert(json);
+    json_decref(json);
+}
+
 static void check_refusal(const struct api_error *err)
 {
     assert(err->status == HTTP_BAD_REQUEST || err->status == HTTP_NOT_FOUND);
     struct buffer reply = {0};
     api_write_error(&reply, err);
-    json_t *json = json_loadb(reply.data, reply.size_bytes, JSON_ALLOW_NUL, NULL);
-    assert(json);
-    json_decref(json);
+    check_json(reply.data, reply.size_bytes);
     buffer_free(&reply);
 }
 
@@ -126,6 +132,37 @@ static void check_chat(const struct api_request *request, struct part answer)
     json_decref(signatures);
 }
 
+/* The answer is its reasoning, its text and the arguments of a call of each function. */
+static void check_response(const struct api_request *request, struct part answer)
+{
+    const struct api_envelope envelope = {.id = "0", .model = "m"};
+    struct api_reply reply;
+    struct api_response response;
+    bool has_memory = api_reply_init(&reply, request, &envelope);
+    has_memory &= api_response_init(&response, &reply, request, &envelope);
+    assert(has_memory && reply.n_choices == 1);
+    struct buffer events = {0};
+    buffer_append(&reply.choices->reasoning, answer.bytes, answer.size_bytes);
+    api_write_response_events(&events, &response, NULL);
+    buffer_append(&reply.choices->text, answer.bytes, answer.size_bytes);
+    for (size_t i = 0; i < json_array_size(request->tools); i++) {
+        const json_t *function = json_object_get(json_array_get(request->tools, i), "function");
+        struct api_call call = {0};
+        buffer_append_string(&call.name, json_string_value(json_object_get(function, "name")));
+        buffer_append(&call.arguments, answer.bytes, answer.size_bytes);
+        api_reply_add_call(&reply, 0, &call);
+    }
+    reply.choices->finish_reason = "stop";
+    api_write_response_events(&events, &response, NULL);
+    char *rest;
+    for (char *line = strtok_r(events.data, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        if (strncmp(line, "event: ", strlen("event: ")) != 0)
+            check_json(line + strlen("data: "), strlen(line) - strlen("data: "));
+    buffer_free(&events);
+    api_response_free(&response);
+    api_reply_free(&reply);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes)
 {
     struct part input = {(const char *)data, size_bytes}, text = next_part(&input),
@@ -149,6 +186,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes)
             check_request(&request);
         if (kind == API_CHAT)
             check_chat(rc < 0 ? &(struct api_request){0} : &request, answer);
+        if (kind == API_RESPONSES && rc == 0)
+            check_response(&request, answer);
         api_request_free(&request);
     }
     return 0;

@@ -1,0 +1,158 @@
+#include "proto/responses_request.h"
+
+#include "base/macros.h"
+#include "proto/input_items.h"
+#include "proto/tools.h"
+
+#include <stdio.h>
+
+enum { MAX_NAMESPACE_BYTES = 256 }; /* It is copied into the name of each of its functions. */
+
+static void refuse_unsupported(struct reader *reader)
+{
+    static const char stateless[] = "this server stores nothing, so send the whole conversation in input";
+    static const char chat_only[] = "use /v1/chat/completions";
+    static const struct {
+        const char *name, *advice;
+    } fields[] = {
+        {"previous_response_id", stateless},
+        {"conversation", stateless},
+        {"prompt", stateless},
+        {"context_management", stateless},
+        {"background", "this server stores nothing, so wait for the answer or stream it"},
+        {"logprobs", chat_only},
+        {"return_block_map", chat_only},
+        {"return_progress", chat_only},
+        {"return_token_ids", chat_only},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(fields); i++)
+        if (!value_is_empty(value_get(reader->object, fields[i].name)))
+            reader_refuse(reader, fields[i].name, "%s is not supported on this route; %s", fields[i].name,
+                          fields[i].advice);
+
+    const json_t *include = reader_list(reader, "include"),
+                 *truncation = value_get(reader->object, "truncation");
+    for (size_t i = 0; i < json_array_size(include); i++)
+        if (value_is(json_array_get(include, i), "message.output_text.logprobs"))
+            reader_refuse(reader, "include", "logprobs are not supported on this route; %s", chat_only);
+    if (truncation && !value_is(truncation, "disabled"))
+        reader_refuse(reader, "truncation",
+                      "truncation must be \"disabled\"; shorten input, or set truncate_prompt_tokens");
+}
+
+/* Tools */
+
+struct tool_list {
+    struct reader *reader;
+    json_t *tools, *namespaces;
+};
+
+static void add_function(struct tool_list *list, const json_t *tool, const json_t *namespace,
+                         const char *place)
+{
+    struct reader *reader = list->reader;
+    const json_t *type = value_get(tool, "type");
+    if (json_is_string(type) && !value_is(type, "function"))
+        reader_refuse(
+            reader, "tools",
+            "%s has the type %.64s; this server has no built-in or custom tools, so offer only functions",
+            place, json_string_value(type));
+    else if (!value_is(type, "function"))
+        reader_refuse(reader, "tools", "%s.type must be \"function\"", place);
+    function_check(reader, tool, place);
+    if (reader->failed)
+        return;
+    json_t *name = function_full_name(namespace, value_get(tool, "name"));
+    json_t *function = json_pack("{ss s{sO sO* sO* sO*}}", "type", "function", "function", "name", name,
+                                 "description", value_get(tool, "description"), "parameters",
+                                 value_get(tool, "parameters"), "strict", value_get(tool, "strict"));
+    if (json_array_append_new(list->tools, function) < 0 ||
+        (namespace && json_object_set_new(list->namespaces, json_string_value(name),
+                                          json_integer((json_int_t)json_string_length(namespace))) < 0))
+        reader_out_of_memory(reader);
+    json_decref(name);
+}
+
+static void add_namespace(struct tool_list *list, const json_t *tool, size_t index)
+{
+    const json_t *name = value_get(tool, "name"), *members = value_get(tool, "tools");
+    char place[64];
+    snprintf(place, sizeof place, "tools[%zu]", index);
+    function_check(list->reader, tool, place);
+    if (json_string_length(name) > MAX_NAMESPACE_BYTES)
+        reader_refuse(list->reader, "tools", "%s.name may have %d bytes at most", place, MAX_NAMESPACE_BYTES);
+    if (!json_is_array(members))
+        reader_refuse(list->reader, "tools", "%s.tools must be a list of functions", place);
+    for (size_t i = 0; i < json_array_size(members) && !list->reader->failed; i++) {
+        snprintf(place, sizeof place, "tools[%zu].tools[%zu]", index, i);
+        add_function(list, json_array_get(members, i), name, place);
+    }
+}
+
+static void read_tools(struct reader *reader, struct api_request *request)
+{
+    const json_t *tools = reader_list(reader, "tools");
+    struct tool_list list = {reader, json_array(), json_object()};
+    for (size_t i = 0; i < json_array_size(tools) && !reader->failed; i++) {
+        const json_t *tool = json_array_get(tools, i);
+        char place[32];
+        snprintf(place, sizeof place, "tools[%zu]", i);
+        if (value_is(value_get(tool, "type"), "namespace"))
+            add_namespace(&list, tool, i);
+        else
+            add_function(&list, tool, NULL, place);
+    }
+    reader_keep(reader, "tools", list.tools);
+    request->namespaces = reader_keep(reader, "namespaces", list.namespaces);
+}
+
+static void read_tool_choice(struct reader *reader)
+{
+    const json_t *choice = value_get(reader->object, "tool_choice");
+    json_t *name = value_get(choice, "name");
+    if (value_is(value_get(choice, "type"), "function") && json_is_string(name))
+        reader_keep(reader, "tool_choice", json_pack("{s{sO}}", "function", "name", name));
+    else if (choice && !value_is(choice, "auto") && !value_is(choice, "none") &&
+             !value_is(choice, "required"))
+        reader_refuse(reader, "tool_choice",
+                      "tool_choice must be \"auto\", \"none\", \"required\" or {\"type\": \"function\", "
+                      "\"name\": a string}");
+}
+
+/* What the reply repeats */
+
+/* Takes over the reference to the fallback. */
+static json_t *given_or(json_t *value, json_t *fallback)
+{
+    if (value_is_empty(value))
+        return fallback;
+    json_decref(fallback);
+    return json_incref(value);
+}
+
+static json_t *collect_settings(struct reader *reader, json_t *effort)
+{
+    const json_t *body = reader->object;
+    json_t *format = value_get(reader_object(reader, "text"), "format");
+    return json_pack("{sO? so so so sb s{so} s{sO? sn}}", "instructions", value_get(body, "instructions"),
+                     "metadata", given_or(reader_object(reader, "metadata"), json_object()), "tools",
+                     given_or(value_get(body, "tools"), json_array()), "tool_choice",
+                     given_or(value_get(body, "tool_choice"), json_string("auto")), "parallel_tool_calls",
+                     !json_is_false(value_get(body, "parallel_tool_calls")), "text", "format",
+                     given_or(format, json_pack("{ss}", "type", "text")), "reasoning", "effort", effort,
+                     "summary");
+}
+
+void responses_request_read(struct reader *reader, struct api_request *request)
+{
+    refuse_unsupported(reader);
+    json_t *effort = value_get(reader_object(reader, "reasoning"), "effort");
+    request->settings = reader_keep(reader, "settings", collect_settings(reader, effort));
+    input_items_read(reader);
+    read_tools(reader, request);
+    read_tool_choice(reader);
+    if (json_is_string(effort))
+        reader_keep(reader, "reasoning_effort", json_incref(effort));
+    else if (effort)
+        reader_refuse(reader, "reasoning", "reasoning.effort must be a string");
+}
