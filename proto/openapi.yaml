@@ -298,7 +298,7 @@ components:
     WithSchema:
       type: object
       required: [schema]
-      properties: {schema: {type: [object, boolean]}}
+      properties: {schema: {type: [object, boolean], examples: [{type: object}]}}
     TextOutput:
       type: object
       properties:
@@ -383,11 +383,11 @@ components:
         - $ref: "#/components/schemas/Generation"
       required: [input]
       properties:
-        input: {type: [string, array], items: {$ref: "#/components/schemas/InputItem"}}
+        input: {type: [string, array], items: {$ref: "#/components/schemas/InputItem"}, examples: [Hello]}
         instructions: {type: [string, "null"]}
         max_output_tokens: {type: [integer, "null"], minimum: 1}
         tools: {type: [array, "null"], items: {$ref: "#/components/schemas/ResponsesTool"}}
-        tool_choice: {$ref: "#/components/schemas/ResponsesToolChoice"}
+        tool_choice: {$ref: "#/components/schemas/ResponsesToolChoice", default: auto}
         parallel_tool_calls: {type: [boolean, "null"], default: true}
         text: {type: [object, "null"], properties: {format: {$ref: "#/components/schemas/TextFormat"}}}
         reasoning: {type: [object, "null"], properties: {effort: {type: [string, "null"]}}}
@@ -456,6 +456,7 @@ components:
       required: [prompt]
       properties:
         prompt:
+          examples: [Once upon a time]
           anyOf:
             - type: string
             - {$ref: "#/components/schemas/Tokens", minItems: 1}
@@ -465,7 +466,7 @@ components:
               items: {anyOf: [{type: string}, {$ref: "#/components/schemas/Tokens", minItems: 1}]}
         add_special_tokens: {type: [boolean, "null"], default: true}
         max_tokens: {type: [integer, "null"], minimum: 0, default: 16, description: 0 needs echo.}
-        max_completion_tokens: {type: [integer, "null"], minimum: 0, description: Wins over max_tokens.}
+        max_completion_tokens: {type: [integer, "null"], minimum: 0, examples: [16], description: Wins over max_tokens.}
         echo: {type: [boolean, "null"], default: false}
         logprobs: {$ref: "#/components/schemas/Alternatives"}
     PackedRequest:
@@ -473,8 +474,9 @@ components:
         - $ref: "#/components/schemas/Generation"
       required: [tokens, cu_seqlens]
       properties:
-        tokens: {$ref: "#/components/schemas/Tokens", minItems: 1}
+        tokens: {$ref: "#/components/schemas/Tokens", minItems: 1, examples: [[1, 8, 3]]}
         cu_seqlens:
+          examples: [[0, 2, 3]]
           type: array
           description: Starts at 0, rises strictly and ends at the number of tokens.
           minItems: 2

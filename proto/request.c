@@ -254,28 +254,35 @@ static void read_stops(struct reader *reader, struct api_request *request)
     }
 }
 
+static void read_max_tokens_list(struct reader *reader, struct api_request *request, const json_t *list)
+{
+    if (json_array_size(list) != request->n_prompts)
+        reader_refuse(reader, "max_tokens", "max_tokens has %zu numbers for %zu sequences",
+                      json_array_size(list), request->n_prompts);
+    for (size_t i = 0; i < request->n_prompts; i++) {
+        int64_t n;
+        if (value_to_integer(json_array_get(list, i), &n) && n >= 1)
+            request->prompts[i].max_tokens = (int32_t)MIN(n, INT32_MAX);
+        else
+            reader_refuse(reader, "max_tokens", "max_tokens[%zu] must be an integer of 1 or more", i);
+    }
+}
+
+/* The newer name wins over a number, and a list over both. */
 static void read_max_tokens(struct reader *reader, struct api_request *request)
 {
     const json_t *list = value_get(reader->object, "max_tokens");
-    if (request->kind == API_PACKED && json_is_array(list)) {
-        if (json_array_size(list) != request->n_prompts)
-            reader_refuse(reader, "max_tokens", "max_tokens has %zu numbers for %zu sequences",
-                          json_array_size(list), request->n_prompts);
-        for (size_t i = 0; i < request->n_prompts; i++) {
-            int64_t n;
-            if (value_to_integer(json_array_get(list, i), &n) && n >= 1)
-                request->prompts[i].max_tokens = (int32_t)MIN(n, INT32_MAX);
-            else
-                reader_refuse(reader, "max_tokens", "max_tokens[%zu] must be an integer of 1 or more", i);
-        }
-        return;
-    }
+    bool has_list = request->kind == API_PACKED && json_is_array(list);
+    int32_t min = request->echo ? 0 : 1;
     int32_t max_tokens = api_is_chat(request->kind) ? INT32_MAX : DEFAULT_COMPLETION_TOKENS;
+    if (!has_list)
+        reader_int32(reader, "max_tokens", min, INT32_MAX, &max_tokens);
     const char *name = request->kind == API_RESPONSES ? "max_output_tokens" : "max_completion_tokens";
-    if (!reader_int32(reader, name, request->echo ? 0 : 1, INT32_MAX, &max_tokens))
-        reader_int32(reader, "max_tokens", request->echo ? 0 : 1, INT32_MAX, &max_tokens);
+    reader_int32(reader, name, min, INT32_MAX, &max_tokens);
     for (size_t i = 0; i < request->n_prompts; i++)
         request->prompts[i].max_tokens = max_tokens;
+    if (has_list)
+        read_max_tokens_list(reader, request, list);
 }
 
 static void read_min_tokens(struct reader *reader, struct api_request *request)

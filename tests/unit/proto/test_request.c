@@ -130,6 +130,7 @@ TEST(refusals_name_the_field_and_the_cause)
         {API_CHAT, "{" HI ",'seed':9223372036854775808}", "seed", "64-bit"},
         {API_CHAT, "{" HI ",'max_tokens':0}", "max_tokens", "1 or more"},
         {API_CHAT, "{" HI ",'max_completion_tokens':1.5}", "max_completion_tokens", "integer"},
+        {API_CHAT, "{" HI ",'max_tokens':'1','max_completion_tokens':1}", "max_tokens", "integer"},
         {API_CHAT, "{" HI ",'stop':[1]}", "stop", "strings"},
         {API_CHAT, "{" HI ",'stream':1}", "stream", "true or false"},
         {API_CHAT, "{" HI ",'stream_options':{'include_usage':1}}", "stream_options", "true or false"},
