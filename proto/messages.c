@@ -95,12 +95,8 @@ static void read_message(struct reader *reader, json_t *message, size_t index, s
         if (json_object_size(value_get(message, unsupported[i])) > 0)
             refuse(reader, index, ".%s is not supported", unsupported[i]);
 
-    static const char *const strings[] = {"reasoning", "reasoning_content", "tool_call_id"};
-    for (size_t i = 0; i < ARRAY_LEN(strings); i++)
-        if (value_get(message, strings[i]) && !json_is_string(value_get(message, strings[i])))
-            refuse(reader, index, ".%s must be a string", strings[i]);
     json_t *reasoning = value_get(message, "reasoning");
-    if (reasoning && !value_get(message, "reasoning_content"))
+    if (json_is_string(reasoning) && !value_get(message, "reasoning_content"))
         put(reader, message, "reasoning_content", json_incref(reasoning));
 }
 

@@ -327,9 +327,9 @@ components:
         content:
           type: [string, array, "null"]
           items: {type: object, required: [type, text], properties: {type: {const: text}, text: {type: string}}}
-        reasoning: {type: [string, "null"]}
-        reasoning_content: {type: [string, "null"]}
-        tool_call_id: {type: [string, "null"]}
+        reasoning: {description: A string stands in for reasoning_content.}
+        reasoning_content: {description: Usually a string. The template gets it as it is.}
+        tool_call_id: {description: Usually a string. The template gets it as it is.}
         tool_calls:
           type: [array, "null"]
           items: {type: object, required: [function], properties: {function: {$ref: "#/components/schemas/Named"}}}

@@ -87,6 +87,8 @@ TEST(prepares_messages_for_templates)
                         "{'function':{'name':'f','arguments':{'a':1}}},"
                         "{'function':{'name':'g','arguments':'{cut'}}],'reasoning_content':'r'}]");
     free(text);
+    assert_int_equal(
+        parse(API_CHAT, "{'messages':[{'role':'tool','content':'','tool_call_id':1,'reasoning':{}}]}"), 0);
 }
 
 TEST(reads_how_tools_may_be_called)
