@@ -70,8 +70,7 @@ bool api_reply_init(struct api_reply *reply, const struct api_request *request,
         reply->usage.n_prompt_tokens += (int64_t)request->prompts[i].n_tokens;
     if (request->return_token_ids && request->kind != API_PACKED)
         for (size_t i = 0; i < (is_chat ? 1 : n_choices); i++)
-            add_token_ids(&reply->choices[i].prompt_token_ids,
-                          &request->prompts[i / (size_t)request->n_candidates]);
+            add_token_ids(&reply->choices[i].prompt_token_ids, api_prompt_of_answer(request, i));
 
     const char *object = !is_chat          ? "text_completion"
                          : request->stream ? "chat.completion.chunk"

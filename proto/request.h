@@ -112,6 +112,12 @@ struct api_request {
 int api_request_parse(struct api_request *out, enum api_kind kind, char *body, size_t size_bytes,
                       const struct api_model *model, struct api_error *err);
 
+/* Answers are numbered prompt by prompt, n_candidates for each. */
+static inline const struct api_prompt *api_prompt_of_answer(const struct api_request *request, size_t index)
+{
+    return &request->prompts[index / (size_t)request->n_candidates];
+}
+
 /* Frees the parsed JSON, which can be many times the size of the tokens, and clears what pointed into it. */
 void api_request_drop_document(struct api_request *request);
 void api_request_free(struct api_request *request);

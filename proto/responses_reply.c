@@ -1,5 +1,6 @@
 #include "proto/responses_reply.h"
 
+#include "base/json_dump.h"
 #include "base/macros.h"
 #include "proto/json_write.h"
 
@@ -7,12 +8,6 @@
 #include <string.h>
 
 #define put json_write_literal
-
-static int on_dump(const char *bytes, size_t size_bytes, void *out)
-{
-    buffer_append(out, bytes, size_bytes);
-    return 0;
-}
 
 bool api_response_init(struct api_response *response, const struct api_reply *reply,
                        const struct api_request *request, const struct api_envelope *envelope)
@@ -34,9 +29,8 @@ bool api_response_init(struct api_response *response, const struct api_reply *re
         json_write_integer(head, request->prompts->max_tokens);
     put(head, ",");
     /* In ASCII, because some characters would end a line for some readers of events. */
-    return json_dump_callback(request->settings, on_dump, head,
-                              JSON_COMPACT | JSON_EMBED | JSON_ENSURE_ASCII) == 0 &&
-           !head->failed;
+    json_dump_append(head, request->settings, JSON_COMPACT | JSON_EMBED | JSON_ENSURE_ASCII);
+    return !head->failed;
 }
 
 void api_response_free(struct api_response *response)

@@ -106,9 +106,11 @@ static void report_pool(int64_t n_tokens, struct device *device, const struct mo
     double pool_bytes = (double)n_pages * (double)model_page_size_bytes(model);
     if (pool_bytes > 0)
         log_info("KV cache: %lld tokens in %.2f GiB", (long long)n_tokens, pool_bytes / GIB);
+    if (device->kind != DEVICE_CPU)
+        return;
     size_t free_bytes, total_bytes;
     device->ops->memory_info(device, &free_bytes, &total_bytes);
-    if (device->kind == DEVICE_CPU && pool_bytes > (double)free_bytes)
+    if (pool_bytes > (double)free_bytes)
         log_warning(
             "only %.2f GiB are free, so skimd may be killed as the cache fills; lower --kv-cache-tokens",
             (double)free_bytes / GIB);

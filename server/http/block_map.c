@@ -16,10 +16,9 @@ void block_map_add_texts(struct api_choice *choice, const struct tokenizer *toke
         else if ((i + 1) % (size_t)block_tokens != 0)
             continue;
         json_write_separator(&choice->block_texts);
-        json_write_string(&choice->block_texts, text.data, text.size_bytes);
+        json_write_text(&choice->block_texts, &text);
         buffer_truncate(&text, 0);
     }
-    choice->block_texts.failed |= text.failed;
     buffer_free(&text);
 }
 

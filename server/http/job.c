@@ -357,7 +357,7 @@ static int prepare_generation(struct job *job, enum thinking thinking, struct ap
     job->n_sequences = reply->n_choices;
     for (size_t i = 0; i < job->n_sequences; i++) {
         job->sequences[i].job = job;
-        job->sequences[i].n_prompt_tokens = request->prompts[i / (size_t)request->n_candidates].n_tokens;
+        job->sequences[i].n_prompt_tokens = api_prompt_of_answer(request, i)->n_tokens;
         if (!output_init(&job->sequences[i].output, service, request, &job->rules, reply, i))
             return api_out_of_memory(err);
     }

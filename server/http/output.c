@@ -62,7 +62,7 @@ bool output_init(struct output *output, const struct service *service, const str
                  const struct rules *rules, struct api_reply *reply, size_t index)
 {
     const struct tokenizer *tokenizer = service->tokenizer;
-    const struct api_prompt *prompt = &request->prompts[index / (size_t)request->n_candidates];
+    const struct api_prompt *prompt = api_prompt_of_answer(request, index);
     *output = (struct output){
         .tokenizer = tokenizer, .request = request, .prompt = prompt, .reply = reply, .index = index};
     if (request->echo && request->logprobs &&

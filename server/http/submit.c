@@ -63,7 +63,7 @@ static void fill_common(struct common *common, const struct model_info *info,
 /* As in vLLM, the answers to a prompt take the seed and those that follow it. */
 static void fill_own(struct request_params *params, const struct api_request *request, size_t index)
 {
-    const struct api_prompt *prompt = &request->prompts[index / (size_t)request->n_candidates];
+    const struct api_prompt *prompt = api_prompt_of_answer(request, index);
     size_t candidate = index % (size_t)request->n_candidates;
     params->prompt = prompt->tokens;
     params->n_prompt = (int32_t)prompt->n_tokens;

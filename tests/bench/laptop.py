@@ -6,7 +6,6 @@ import argparse
 import http.client
 import json
 import os
-import socket
 import statistics
 import subprocess
 import tempfile
@@ -23,7 +22,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from tests.bench.recall import tokenize
-from tests.e2e.server import TIMEOUT_S, Call, Server, wait_for
+from tests.e2e.server import TIMEOUT_S, Call, Server, free_port, wait_for
 from tests.paths import OPTICKS, REAL_MODEL
 
 PEER_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -78,8 +77,7 @@ def send(port: int, method: str, path: str, body: object = None) -> Call:
 @contextmanager
 def llama_server(model: Path, n_threads: int) -> Iterator[int]:
     """Gives its port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = f"llama-server --offline --host 127.0.0.1 --port {port} --threads {n_threads} --parallel 1"
     with subprocess.Popen([*command.split(), "--model", model], stderr=subprocess.DEVNULL) as process:
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.tools import DEPLOY, fetch, free_port, output, run, running
-from tests.e2e.server import TIMEOUT_S
+from tests.deploy.tools import DEPLOY, fetch, output, run, running
+from tests.e2e.server import TIMEOUT_S, free_port
 from tests.paths import BUILD
 
 CONTAINERFILE = DEPLOY / "container/Containerfile"

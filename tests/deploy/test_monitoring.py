@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 
 import yaml
 
-from tests.deploy.tools import DEPLOY, fetch, free_port, output, run, running
-from tests.e2e.server import wait_for
+from tests.deploy.tools import DEPLOY, fetch, output, run, running
+from tests.e2e.server import free_port, wait_for
 from tests.e2e.test_sparse import SPARSE
 from tests.paths import ROOT
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.deploy.tools import DEPLOY, fetch, free_port, running
-from tests.e2e.server import TIMEOUT_S, wait_for
+from tests.deploy.tools import DEPLOY, fetch, running
+from tests.e2e.server import TIMEOUT_S, free_port, wait_for
 
 PREFIXES = ["".join(random.Random(i).choices(string.ascii_lowercase, k=300)) for i in range(16)]
 N_CLIENTS, N_TOKENS = 8, 16

@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from tests.deploy.tools import fetch, free_port, output, run, running
-from tests.e2e.server import TIMEOUT_S, Call, Server, environment, wait_for
+from tests.deploy.tools import fetch, output, run, running
+from tests.e2e.server import TIMEOUT_S, Call, Server, environment, free_port, wait_for
 from tests.paths import BUILD
 
 COMPLETIONS = "/v1/completions"

@@ -1,7 +1,6 @@
 """Running other people's programs."""
 
 import contextlib
-import socket
 import subprocess
 import urllib.request
 from collections.abc import Iterator
@@ -25,11 +24,6 @@ def output(*command: object, **options: Any) -> str:
     result = run(*command, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def fetch(url: str, data: bytes | None = None, **headers: str) -> bytes:

@@ -21,6 +21,11 @@ TIMEOUT_S = 300  # Only a failing test waits this long.
 T = TypeVar("T")
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def wait_for(condition: Callable[[], T | None], what: str) -> T:
     deadline = time.monotonic() + TIMEOUT_S
     while not (result := condition()):

@@ -1,6 +1,7 @@
 #include "server/text/answer/history.h"
 
 #include "base/buffer.h"
+#include "base/json_dump.h"
 
 #include <string.h>
 
@@ -20,15 +21,9 @@ static json_t *finish_list(json_t *list, int rc)
 
 /* Spelling tools out */
 
-static int on_dump(const char *bytes, size_t size_bytes, void *text)
-{
-    buffer_append(text, bytes, size_bytes);
-    return 0;
-}
-
 static void append_json(struct buffer *text, const json_t *value)
 {
-    text->failed |= json_dump_callback(value, on_dump, text, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) < 0;
+    json_dump_append(text, value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
 }
 
 static void begin_line(struct buffer *text)
