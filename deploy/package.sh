@@ -25,7 +25,7 @@ install_files() {
 # Its place depends on how the toolkit was installed.
 find_cuda_licence() {
     local toolkit file
-    toolkit=$(dirname "$(realpath "$(command -v nvcc)")")/..
+    toolkit=$("$root/kernels/cuda/toolkit.sh" nvcc) || return
     for file in "$toolkit/EULA.txt" /usr/share/doc/cuda-cudart-*/copyright \
         "$toolkit"/dist-info/nvidia_cuda_runtime-*/licenses/License.txt /NGC-DL-CONTAINER-LICENSE; do
         [[ -f $file ]] && echo "$file" && return

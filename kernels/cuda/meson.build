@@ -48,7 +48,7 @@ if nvcc.found()
     depfile: '@BASENAME@.d',
   )
 
-  toolkit = import('fs').parent(run_command('realpath', nvcc, check: true).stdout().strip()) / '..'
+  toolkit = run_command('toolkit.sh', nvcc, check: true).stdout().strip()
   cuda_runtime_dep = declare_dependency(
     dependencies: [
       cc.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib'], static: true),

@@ -1,8 +1,13 @@
 """The .deb, and so `meson install`: the daemon, its man page and libskim."""
 
+import os
 import re
+import shlex
+import shutil
 
-from tests.deploy.tools import output, run
+import pytest
+
+from tests.deploy.tools import DEPLOY, output, run
 from tests.e2e.server import Server
 from tests.paths import BUILD, REAL_MODEL, ROOT
 
@@ -28,6 +33,20 @@ def test_it_has_the_builds_kernels_and_the_licences_of_what_is_linked(unpacked):
     licences = {path.name for path in (unpacked / "usr/share/doc/skimd/third-party").iterdir()}
     assert licences >= {"libjansson", "libmicrohttpd", "libpcre2", "libutf8proc", "libuv1"}
     assert ("cuda-runtime" in licences) == has_cuda
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
+def test_it_is_the_same_when_nvcc_is_a_script_outside_the_toolkit(package, tmp_path):
+    wrapper = tmp_path / "bin/nvcc"
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(shutil.which("nvcc"))} "$@"\n')
+    wrapper.chmod(0o755)
+    env = {"PATH": f"{wrapper.parent}:{os.environ['PATH']}", "SKIMD_BUILD_DIR": str(BUILD)}
+    again = output(DEPLOY / "package.sh", tmp_path, env=env).strip()
+    first, second = (
+        sorted(output("dpkg-deb", "--info", path, "md5sums").splitlines()) for path in [package, again]
+    )
+    assert first == second
 
 
 def test_it_serves_the_real_model_outside_the_checkout(unpacked, monkeypatch):
