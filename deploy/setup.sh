@@ -6,6 +6,12 @@ command -v nvcc >/dev/null || PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
 
 say() { printf '%s\n' "$*" >&2; }
 
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+update_package_lists() {
+    as_root apt-get -qq update || say "Some package lists could not be updated; trying without them."
+}
+
 # Installs those of the build's packages, and of the arguments, that are missing.
 install_packages() {
     local wanted=(build-essential ca-certificates meson ninja-build pkg-config libgnutls28-dev libjansson-dev
@@ -17,21 +23,18 @@ install_packages() {
         return
     fi
 
-    local package missing=() as_root=()
+    local package missing=()
     for package in "${wanted[@]}"; do
         [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
     done
     ((${#missing[@]})) || return 0
-    if ((EUID != 0)); then
-        as_root=(sudo)
-        if ! command -v sudo >/dev/null; then
-            say "Packages are missing. As root, run: apt-get install ${missing[*]}"
-            return 1
-        fi
+    if ((EUID != 0)) && ! command -v sudo >/dev/null; then
+        say "Packages are missing. As root, run: apt-get install ${missing[*]}"
+        return 1
     fi
     say "Installing missing packages: ${missing[*]}"
-    "${as_root[@]}" apt-get -qq update || say "Some package lists could not be updated; trying without them."
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}"
+    update_package_lists
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}"
 }
 
 has_nvcc() { command -v nvcc >/dev/null; }
