@@ -1,10 +1,10 @@
 import contextlib
 
-import openai
 import pytest
 
 from tests.e2e import test_tools, tiny_model
-from tests.e2e.server import TIMEOUT_S, Server
+from tests.e2e.sdk import client_of
+from tests.e2e.server import Server
 from tests.paths import BUILD
 
 
@@ -29,7 +29,7 @@ def hermes(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0, timeout=TIMEOUT_S) as sdk:
+    with client_of(server) as sdk:
         yield sdk
 
 

@@ -8,7 +8,8 @@ import pydantic
 import pytest
 
 from tests.bench import quality, recall
-from tests.e2e.server import DEVICE, TIMEOUT_S, Server
+from tests.e2e.sdk import client_of
+from tests.e2e.server import DEVICE, Server
 from tests.paths import OPTICKS, REAL_MODEL
 
 pytestmark = pytest.mark.unsanitized
@@ -22,10 +23,7 @@ PASSAGE = OPTICKS.read_text(encoding="utf-8")[: 32_000 if ON_GPU else 4_600].rpa
 
 @contextlib.contextmanager
 def connect(*flags):
-    with (
-        Server(REAL_MODEL, *flags) as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0, timeout=TIMEOUT_S) as client,
-    ):
+    with Server(REAL_MODEL, *flags) as server, client_of(server) as client:
         yield client
 
 

@@ -8,17 +8,13 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.e2e.server import TIMEOUT_S
+from tests.e2e.sdk import client_of
 from tests.e2e.test_structured import SCHEMA, UNENFORCEABLE, VALID
 from tests.e2e.test_tools import CHAT, OSLO, TOOLS, ZURICH
 
 RESPONSES = "/v1/responses"
 WEATHER = {"type": "function"} | TOOLS[0]["function"]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-
-
-def connect(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0, timeout=TIMEOUT_S)
 
 
 def said(item):
@@ -122,7 +118,7 @@ class Forecast(pydantic.BaseModel):
 
 def test_parse_and_the_stream_helper(hermes):
     fields = {"model": "", "input": "hi", "temperature": 0}
-    with connect(hermes) as client:
+    with client_of(hermes) as client:
         parsed = client.responses.parse(**fields, text_format=Forecast).output_parsed
         assert isinstance(parsed, Forecast)
         with client.responses.stream(**fields, text_format=Forecast) as stream:
@@ -186,7 +182,7 @@ def test_a_reply_can_be_sent_back_and_a_namespace_is_kept(hermes):
         {"type": "namespace", "name": "a.b", "description": "", "tools": [{"type": "function", "name": "c"}]}
     ]
     fields = {"model": "", "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    with connect(hermes) as client:
+    with client_of(hermes) as client:
         first = client.responses.create(**fields, input="hi")
         call = first.output[-1]
         assert (call.namespace, call.name) == ("a.b", "c")
@@ -203,7 +199,7 @@ def test_a_failure_ends_the_stream_and_makes_the_sdk_raise(serve, model, fault):
     fault.begin("hold")
     events = server.send("POST", RESPONSES, {"input": "hi", "stream": True}).events()
     assert next(events)["type"] == "response.created"
-    with connect(server) as client, client.responses.stream(model="", input="hi") as stream:
+    with client_of(server) as client, client.responses.stream(model="", input="hi") as stream:
         fault.begin("fail")
         fault.end("hold")
         with pytest.raises(openai.APIError) as raised:

@@ -2,11 +2,10 @@
 
 import json
 
-import openai
 import pytest
 
 from tests.e2e import tiny_model
-from tests.e2e.server import TIMEOUT_S
+from tests.e2e.sdk import client_of
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "hi"}]
@@ -84,7 +83,7 @@ def ask(server, **fields):
     fields = {"messages": HI, "temperature": 0, "max_tokens": 400} | fields
     whole = parts(server.ask(CHAT, **fields)["choices"][0])
     with (
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", timeout=TIMEOUT_S) as client,
+        client_of(server) as client,
         client.chat.completions.stream(model="", messages=HI, extra_body=fields) as stream,
     ):
         assert parts(stream.until_done().current_completion_snapshot.choices[0].to_dict()) == whole
