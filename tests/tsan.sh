@@ -8,7 +8,6 @@ install_packages libcmocka-dev python3-venv
 install_python_packages
 export SKIMD_BUILD_DIR=$root/build-tsan SKIMD_TEST_DEVICE=cpu TSAN_OPTIONS=halt_on_error=1
 configure "$SKIMD_BUILD_DIR" -Dcuda=disabled -Demulator=false -Db_sanitize=thread
-ninja -C "$SKIMD_BUILD_DIR" skimd tests/e2e/skimd-faulty tests/unit/engine/test_{engine,masks}
-"$SKIMD_BUILD_DIR/tests/unit/engine/test_engine"
-"$SKIMD_BUILD_DIR/tests/unit/engine/test_masks"
+ninja -C "$SKIMD_BUILD_DIR" skimd tests/e2e/skimd-faulty tests/unit/engine/test_{engine,masks,answers}
+for program in "$SKIMD_BUILD_DIR"/tests/unit/engine/test_{engine,masks,answers}; do "$program"; done
 "$python" -m pytest -m 'not unsanitized' tests/e2e/test_{fields,generation,http,lifecycle,limits,load,structured}.py

@@ -23,6 +23,7 @@ struct job {
 /* As cpu_device_open(), which chooses both from the machine. */
 int cpu_device_open_with(struct device **out, const struct cpu_loops *loops, int n_threads,
                          struct error *err);
+const struct cpu_loops *cpu_best_loops(void); /* The fastest that this processor can run. */
 
 static inline void cpu_run(struct device *device, pool_task *task, const void *params, int64_t n_tasks)
 {

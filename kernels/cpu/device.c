@@ -162,7 +162,7 @@ int cpu_device_open_with(struct device **out, const struct cpu_loops *loops, int
     return 0;
 }
 
-static const struct cpu_loops *best_loops(void)
+const struct cpu_loops *cpu_best_loops(void)
 {
 #ifdef __x86_64__
     unsigned eax, ebx, ecx, edx; /* Not every compiler knows F16C by name. */
@@ -175,5 +175,5 @@ static const struct cpu_loops *best_loops(void)
 
 int cpu_device_open(struct device **out, struct error *err)
 {
-    return cpu_device_open_with(out, best_loops(), host_n_threads(), err);
+    return cpu_device_open_with(out, cpu_best_loops(), host_n_threads(), err);
 }

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/cpu.h"
+
 /* X(operation, the struct of its parameters) */
 #define OPERATIONS(X)                                                                                        \
     X(pack, pack_params)                                                                                     \
@@ -328,8 +330,9 @@ static void close_device(struct device *device)
 
 struct device *deferred_device_open(void)
 {
+    /* One thread, since graphs bring padding rows, which all write to the same scratch page and slot. */
     struct device *cpu;
-    if (cpu_device_open(&cpu, &(struct error){0}))
+    if (cpu_device_open_with(&cpu, cpu_best_loops(), 1, &(struct error){0}))
         abort();
     struct deferred *deferred = checked(malloc(sizeof(*deferred)));
     *deferred = (struct deferred){.device = *cpu,
