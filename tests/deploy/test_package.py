@@ -1,15 +1,16 @@
 """The .deb, and so `meson install`: the daemon, its man page and libskim."""
 
-import os
 import re
-import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.deploy.tools import DEPLOY, output, run
+from tests.deploy.tools import output, run
 from tests.e2e.server import Server
 from tests.paths import BUILD, REAL_MODEL, ROOT
+
+TOOLKIT = ROOT / "kernels/cuda/toolkit.sh"
 
 
 def test_it_is_small_and_needs_no_toolkit_or_python(package):
@@ -36,17 +37,19 @@ def test_it_has_the_builds_kernels_and_the_licences_of_what_is_linked(unpacked):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
-def test_it_is_the_same_when_nvcc_is_a_script_outside_the_toolkit(package, tmp_path):
-    wrapper = tmp_path / "bin/nvcc"
-    wrapper.parent.mkdir()
-    wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(shutil.which("nvcc"))} "$@"\n')
+def test_the_toolkit_is_found_when_nvcc_is_a_script_outside_it(tmp_path):
+    wrapper = tmp_path / "nvcc"
+    wrapper.write_text('#!/bin/sh\nexec nvcc "$@"\n')
     wrapper.chmod(0o755)
-    env = {"PATH": f"{wrapper.parent}:{os.environ['PATH']}", "SKIMD_BUILD_DIR": str(BUILD)}
-    again = output(DEPLOY / "package.sh", tmp_path, env=env).strip()
-    first, second = (
-        sorted(output("dpkg-deb", "--info", path, "md5sums").splitlines()) for path in [package, again]
-    )
-    assert first == second
+    toolkit = Path(output(TOOLKIT, wrapper).strip())
+    assert output(toolkit / "bin/nvcc", "--version") == output("nvcc", "--version")
+    assert (toolkit / "bin/nvcc.profile").is_file()
+
+
+def test_a_program_that_is_not_nvcc_is_named():
+    result = run(TOOLKIT, "true")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "'true --dryrun' does not say where the CUDA toolkit is" in result.stderr
 
 
 def test_it_serves_the_real_model_outside_the_checkout(unpacked, monkeypatch):
