@@ -48,7 +48,8 @@ def test_the_image_serves_as_its_user_and_checks_its_health(image, model):
         "SKIMD_PORT": str(port),
         "SKIMD_DEVICE": "cpu",
     }
-    inside = [shutil.which("chroot"), f"--userspec={instruction('USER')}", image]
+    chroot = shutil.which("chroot") or "/usr/sbin/chroot"  # After a plain su, root's PATH lacks it.
+    inside = [chroot, f"--userspec={instruction('USER')}", image]
     command = json.loads(instruction("ENTRYPOINT")) + json.loads(instruction("CMD"))
     check = json.loads(instruction("HEALTHCHECK").partition("CMD")[2])
 
