@@ -174,7 +174,7 @@ bool request_stops_at(const struct request *request, int32_t token)
 void request_ban_stop_tokens(const struct request *request, uint32_t *mask)
 {
     for (int32_t i = 0; i < request->n_stop_tokens; i++)
-        mask[request->stop_tokens[i] / 32] &= ~(1u << request->stop_tokens[i] % 32);
+        mask_clear(mask, request->stop_tokens[i]);
 }
 
 /* The first token from this one on that the mask allows, or vocab_size if there is none. */

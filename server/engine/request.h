@@ -4,6 +4,7 @@
 #pragma once
 #include <sys/queue.h>
 
+#include "base/token_mask.h"
 #include "server/engine/block_map.h"
 #include "server/engine/prefix_cache.h"
 
@@ -21,11 +22,6 @@ struct request_mask {
     struct error error; /* This and the words belong to one worker while it is filling. */
     uint32_t words[];
 };
-
-static inline size_t mask_size_bytes(int32_t vocab_size)
-{
-    return (size_t)CEIL_DIV(vocab_size, 32) * sizeof(uint32_t);
-}
 
 struct request {
     /* Fixed at the start. */

@@ -1,6 +1,6 @@
 #include "server/http/constraint.h"
 
-#include "base/macros.h"
+#include "base/token_mask.h"
 
 #include <errno.h>
 #include <stdatomic.h>
@@ -91,7 +91,7 @@ static int fill_for_calls(void *context, int32_t last_token, uint32_t *mask, str
     buffer_truncate(&follower->discarded, 0);
     if (follower->matcher || answer_parser_awaits_call(&follower->parser))
         return fill_from_grammar(follower, mask, err);
-    memset(mask, 0xff, (size_t)CEIL_DIV(constraint->vocab_size, 32) * sizeof *mask);
+    memset(mask, 0xff, mask_size_bytes(constraint->vocab_size));
     return 0;
 }
 

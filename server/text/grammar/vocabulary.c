@@ -173,7 +173,7 @@ int grammar_vocabulary_new(struct grammar_vocabulary **out, const struct tokeniz
     if (!v)
         return error_set(err, ENOMEM, "out of memory");
     *v = (struct grammar_vocabulary){
-        .tokenizer = tokenizer, .n_ids = n_ids, .n_mask_words = CEIL_DIV(n_ids, 32)};
+        .tokenizer = tokenizer, .n_ids = n_ids, .n_mask_words = mask_n_words(n_ids)};
     const int rc = fill(v, end_ids, n_end_ids, err);
     if (rc < 0)
         grammar_vocabulary_free(v);

@@ -1,5 +1,6 @@
 /* vocabulary: the tokens, arranged so that a mask has to look at few of them. Immutable. */
 #pragma once
+#include "base/token_mask.h"
 #include "server/text/grammar/grammar.h"
 
 enum {
@@ -46,18 +47,3 @@ bool vocabulary_is_end(const struct grammar_vocabulary *vocabulary, int32_t id);
 
 /* Overwrites a mask with the tokens without a '"' that fit a string with room for so many characters. */
 void vocabulary_mask_string(const struct grammar_vocabulary *vocabulary, uint32_t room, uint32_t *mask);
-
-static inline void mask_set(uint32_t *mask, int32_t id)
-{
-    mask[(uint32_t)id / 32] |= 1u << (uint32_t)id % 32;
-}
-
-static inline void mask_clear(uint32_t *mask, int32_t id)
-{
-    mask[(uint32_t)id / 32] &= ~(1u << (uint32_t)id % 32);
-}
-
-static inline bool mask_has(const uint32_t *mask, int32_t id)
-{
-    return mask[(uint32_t)id / 32] >> (uint32_t)id % 32 & 1;
-}
