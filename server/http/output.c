@@ -5,19 +5,12 @@
 #include "server/http/prompts.h"
 #include "server/http/random.h"
 #include "server/http/submit.h"
+#include "server/text/characters.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-static size_t count_characters(const struct buffer *text)
-{
-    size_t n = 0;
-    for (size_t i = 0; i < text->size_bytes; i++)
-        n += ((unsigned char)text->data[i] & 0xc0) != 0x80;
-    return n;
-}
 
 /* A special token takes up room only if the text spells it: a BOS that encoding added does not. */
 static void locate_prompt_tokens(struct output *output, const struct api_prompt *prompt,
@@ -35,7 +28,7 @@ static void locate_prompt_tokens(struct output *output, const struct api_prompt 
             continue;
         detokenizer_push(&detokenizer, prompt->tokens[i], piece);
         at += piece->size_bytes;
-        n_characters += count_characters(piece);
+        n_characters += characters_count(piece->data, piece->size_bytes);
         buffer_truncate(piece, 0);
     }
 }
@@ -74,7 +67,7 @@ bool output_init(struct output *output, const struct service *service, const str
     if (request->echo) {
         struct buffer *text = &reply->choices[index].text;
         prompt_decode(tokenizer, prompt, request->skip_special_tokens, text);
-        output->n_characters = count_characters(text);
+        output->n_characters = characters_count(text->data, text->size_bytes);
         if (request->logprobs)
             locate_prompt_tokens(output, prompt, text);
     }
@@ -181,7 +174,7 @@ static bool parse_passed(struct output *output, struct api_choice *choice)
 static enum ending pass_piece(struct output *output, struct api_choice *choice, bool is_last)
 {
     struct buffer *piece = &output->piece, *text = output->has_markup ? &output->passed : &choice->text;
-    output->n_characters += count_characters(piece);
+    output->n_characters += characters_count(piece->data, piece->size_bytes);
     bool stopped = false;
     if (choice->n_tokens <= output->request->min_tokens)
         buffer_append(text, piece->data, piece->size_bytes);

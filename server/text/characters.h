@@ -17,6 +17,14 @@ static inline int32_t character_at(const char *text)
     return c;
 }
 
+static inline size_t characters_count(const char *text, size_t size_bytes)
+{
+    size_t n = 0;
+    for (size_t i = 0; i < size_bytes; i++)
+        n += (text[i] & 0xc0) != 0x80;
+    return n;
+}
+
 /* Where the character that ends at `offset` starts. */
 static inline size_t character_before(const char *text, size_t offset)
 {

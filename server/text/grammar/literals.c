@@ -1,6 +1,7 @@
 /* enum and const. A constant has one spelling, so two are equal if their words are, but for the order of
  * an object's keys. */
 #include "base/macros.h"
+#include "server/text/characters.h"
 #include "server/text/grammar/compiler.h"
 
 #include <math.h>
@@ -111,9 +112,7 @@ static bool meets_bounds(const json_t *schema, const json_t *json)
     }
     if (!json_is_string(json))
         return true;
-    size_t length = 0;
-    for (size_t i = 0; i < json_string_length(json); i++)
-        length += (json_string_value(json)[i] & 0xc0) != 0x80;
+    const size_t length = characters_count(json_string_value(json), json_string_length(json));
     const struct conjunction alone = {{schema}, 1};
     return length >= lower_bound(&alone, "minLength") && length <= upper_bound(&alone, "maxLength");
 }
