@@ -2,9 +2,9 @@
  * 0.1 and any integer beyond 64 bits. */
 #include "server/text/answer/call_format.h"
 
+#include "base/json_dump.h"
 #include "base/macros.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call> */
@@ -250,12 +250,10 @@ static bool read_json_call(struct cursor text, struct tool_call *out)
 static bool write_string(struct buffer *out, struct cursor text)
 {
     json_t *string = json_stringn(text.at, n_left(text));
-    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
-    json_decref(string);
-    if (!quoted)
+    if (!string)
         return false;
-    buffer_append_string(out, quoted);
-    free(quoted);
+    json_dump_append(out, string, JSON_ENCODE_ANY);
+    json_decref(string);
     return true;
 }
 
