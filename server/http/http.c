@@ -1,5 +1,6 @@
 #include "server/http/http.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "proto/openapi.h"
@@ -251,7 +252,7 @@ static void log_call(const struct call *call, bool delivered)
 {
     enum { N_CALL_FIELDS = 5 };
     unsigned status = delivered ? call->status : CLIENT_CLOSED_REQUEST;
-    int64_t duration_us = ((int64_t)uv_hrtime() - call->started_ns) / 1000;
+    int64_t duration_us = (clock_now_ns() - call->started_ns) / 1000;
     double duration_ms = (double)duration_us / 1e3;
     struct log_field fields[N_CALL_FIELDS + MAX_JOB_FIELDS] = {
         {"method", .text = call->method, .in_message = true},

@@ -4,6 +4,7 @@
  * found through a second epoll set. */
 #include "server/http/transport.h"
 
+#include "base/clock.h"
 #include "base/macros.h"
 #include "proto/reply.h"
 #include "server/http/listen.h"
@@ -289,7 +290,7 @@ static struct exchange *exchange_new(struct transport *transport, struct MHD_Con
     if (!exchange)
         return NULL;
     *exchange = (struct exchange){
-        .call = {.method = method, .path = path, .started_ns = (int64_t)uv_hrtime()},
+        .call = {.method = method, .path = path, .started_ns = clock_now_ns()},
         .transport = transport,
         .connection = connection,
     };
