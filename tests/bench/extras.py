@@ -1,4 +1,4 @@
-"""The serve/masked/ and serve/mapped/ cases: what a JSON schema or a block map costs request, and others."""
+"""The serve/masked/ and serve/mapped/ cases: what a schema or a block map costs its request, and others."""
 
 import json
 import random
