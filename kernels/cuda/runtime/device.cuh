@@ -8,6 +8,10 @@
 /* The least that a card since Ampere gives a block. The sm80 set and common/ keep within it. */
 constexpr int SM80_SHARED_BYTES = 99 * 1024;
 
+/* Two blocks of this size do not fit one SM of a Hopper card. A kernel that starts early would otherwise be heaped on
+ * the SMs that the kernel ahead has left free, and a GEMM then reads its weights up to a fifth slower. */
+constexpr int UNSHARED_SM_BYTES = 114 * 1024;
+
 struct cuda_device {
     device base;
     cudaStream_t stream;

@@ -2,11 +2,9 @@
  * Work:  a warpgroup multiplies 64 weight rows (if gated, 64 of gate and 64 of up) by 8 to 128 tokens over
  *        one cut of k. Operands are swapped: weights fill wgmma's fixed side, tokens the one that shrinks.
  * Sum:   the cuts of the same rows are in one cluster. They send each other their sums through shared memory
- *        and add them in order. The cuts depend on the weights' shape alone.
- * Block: two warpgroups and a loading warp. A wide block has one cut of 128 rows, which share the tokens'
- *        panel. A narrow one has two cuts of 64 rows, so it sends less, and its clusters of two spread evenly
- *        over the SMs. With few tokens two blocks fit an SM, and one loads weights before its turn.
- *        Prefetching more into L2, or starting the next GEMM as soon as this one, makes a step slower on an H200.
+ *        and add them as (0 + 1) + (2 + 3). The cuts depend on the weights' shape alone.
+ * Block: two warpgroups and a loading warp, which fills the ring with weights before the kernel ahead has ended.
+ *        Prefetching more into L2 makes a step slower on an H200.
  * Check: tests/kernels, against fp64 and against the data-parallel kernel. */
 #include "kernels/cuda/sm90/gemm/gemm.cuh"
 
@@ -17,9 +15,16 @@ constexpr int MATH_THREADS = 256, THREADS = MATH_THREADS + 32;
 constexpr int MAX_CUTS = 4;
 constexpr int HALF_PANEL_BYTES = WEIGHT_PANEL_BYTES / 2;
 
-template <bool IsFp8, int NBlocks, int NTokens, bool IsNarrow, glu_kind Glu>
+/* With one block to an SM, only clusters of up to two reach every SM. So four cuts take narrow or long blocks. */
+enum block_kind {
+    WIDE_BLOCK,   /* One cut of 128 rows, which share the tokens' panel. */
+    NARROW_BLOCK, /* Two cuts of 64 rows, side by side. */
+    LONG_BLOCK,   /* Two cuts of 128 rows, one after the other. Shared memory's speed bounds it. */
+};
+
+template <bool IsFp8, int NBlocks, int NTokens, block_kind Kind, glu_kind Glu>
 struct shape {
-    static constexpr bool FP8 = IsFp8, NARROW = IsNarrow;
+    static constexpr bool FP8 = IsFp8, NARROW = Kind == NARROW_BLOCK, LONG = Kind == LONG_BLOCK;
     static constexpr glu_kind GLU = Glu;
     static constexpr int BLOCKS = NBlocks, TOKENS = NTokens, CUTS_HERE = NARROW ? 2 : 1;
 
@@ -27,23 +32,47 @@ struct shape {
         uint8_t weights[BLOCKS][2][HALF_PANEL_BYTES];
         uint8_t in[CUTS_HERE][TOKENS * PANEL_ROW_BYTES];
     };
-    static constexpr int BLOCKS_PER_SM = BLOCKS * TOKENS <= 64 && 3 * sizeof(stage) <= 108 * 1024 ? 2 : 1;
-    static constexpr int STAGES = MIN(6, (BLOCKS_PER_SM == 2 ? 108 : 208) * 1024 / sizeof(stage));
+    static constexpr int BLOCKS_PER_SM =
+        !LONG && BLOCKS * TOKENS <= 64 && 3 * sizeof(stage) <= 108 * 1024 ? 2 : 1;
+    static constexpr int MAX_STAGES = MIN(12, (LONG ? 224 - TOKENS / 2 : 208) * 1024 / sizeof(stage));
 
+    /* The ring's stages follow it, and at the end the sums take their place. */
     struct alignas(1024) shared {
+        float in_scales[MAX_STAGES][CUTS_HERE][TOKENS];
         union {
-            stage stages[STAGES];
-            float4 sums[2][TOKENS / 8 + MAX_CUTS - 1][BLOCKS][128]; /* [warpgroup][turn * n_cuts + cut] */
+            float4 earlier[LONG ? TOKENS / 8 * MATH_THREADS : 1]; /* The sums of a long block's first cut. */
+            float2 largest[2][4][MATH_THREADS / 32]; /* Each warp's maxima for two tokens, for FP8. */
         };
-        float in_scales[STAGES][CUTS_HERE][TOKENS];
-        float2 largest[2][4][MATH_THREADS / 32]; /* Each warp's maxima for two tokens, for FP8. */
-        ring_barriers<STAGES> ring;
+        ring_barriers<MAX_STAGES> ring;
         mbarrier summed;
+
+        __device__ stage &stage_at(int slot)
+        {
+            return reinterpret_cast<stage *>(this + 1)[slot];
+        }
+
+        /* [turn * n_cuts + cut] */
+        using warpgroup_sums = float4[TOKENS / 8 + MAX_CUTS - 1][BLOCKS][128];
+        __device__ warpgroup_sums &sums(int warpgroup)
+        {
+            return reinterpret_cast<warpgroup_sums *>(this + 1)[warpgroup];
+        }
     };
+
+    static constexpr int shared_bytes(int n_stages)
+    {
+        return int(sizeof(shared) +
+                   MAX(n_stages * sizeof(stage), 2 * sizeof(typename shared::warpgroup_sums)));
+    }
+    static_assert(shared_bytes(MAX_STAGES) <= MAX_SHARED_BYTES);
 };
 
 struct plan {
     int n_cuts, cut_panels; /* Only the last cut may be shorter. */
+    int joined_panels;      /* Long blocks only: each of those cuts is two of this length. */
+    int n_stages;
+    /* For a mixer's input projection, whose successor has a long set-up and reads little during it. */
+    bool releases_early;
 };
 
 /* What one of a block's two warpgroups does. */
@@ -83,17 +112,17 @@ __device__ void load_cuts(typename S::shared &shared, const gemm_params &p, cons
                         : weight_panel<S::FP8>(p.w, first.block + j, first.first_panel);
 
     const auto load_weights = [&](int i, int slot) {
-        shared.ring.full[slot].arrive_expecting(sizeof shared.stages[0] + S::CUTS_HERE * SCALE_BYTES);
+        shared.ring.full[slot].arrive_expecting(sizeof(typename S::stage) + S::CUTS_HERE * SCALE_BYTES);
 #pragma unroll
         for (int j = 0; j < PIECES; j++)
-            bulk_load(shared.stages[slot].weights[S::NARROW ? 0 : j][S::NARROW ? j : 0],
+            bulk_load(shared.stage_at(slot).weights[S::NARROW ? 0 : j][S::NARROW ? j : 0],
                       pieces[j] + i * WEIGHT_PANEL_BYTES, PIECE_BYTES, shared.ring.full[slot], policy);
     };
     const auto load_input = [&](int i, int slot) {
 #pragma unroll
         for (int j = 0; j < S::CUTS_HERE; j++) {
             const int panel = first.first_panel + j * plan.cut_panels + i;
-            box_load(shared.stages[slot].in[j], in, panel * PANEL_ROW_BYTES, first.first_token,
+            box_load(shared.stage_at(slot).in[j], in, panel * PANEL_ROW_BYTES, first.first_token,
                      shared.ring.full[slot]);
             if constexpr (S::FP8)
                 bulk_load(shared.in_scales[slot][j], &scale_at(p.in, first.first_token, panel * FP8_BLOCK),
@@ -101,16 +130,18 @@ __device__ void load_cuts(typename S::shared &shared, const gemm_params &p, cons
         }
     };
 
-    const int n_early = min(S::STAGES, first.n_panels);
+    const int n_early = min(plan.n_stages, first.n_panels);
     for (int i = 0; i < n_early; i++)
         load_weights(i, i);
     prefetch_tensor_map(in);
     grid_wait();
     for (int i = 0; i < n_early; i++)
         load_input(i, i);
+    if (plan.releases_early)
+        grid_release();
 
     ring_cursor at = {0, 1};
-    for (int i = n_early; i < first.n_panels; i++, at.advance(S::STAGES)) {
+    for (int i = n_early; i < first.n_panels; i++, at.advance(plan.n_stages)) {
         shared.ring.wait_empty(at);
         load_weights(i, at.slot);
         load_input(i, at.slot);
@@ -121,9 +152,10 @@ __device__ void load_cuts(typename S::shared &shared, const gemm_params &p, cons
 
 template <typename S>
 struct cut_math {
+    int n_stages;
     float total[S::BLOCKS][S::TOKENS / 2] = {};
     float weight_scales[S::BLOCKS] = {}; /* The scales of 32 panels, one in each lane. */
-    ring_cursor at;
+    ring_cursor at = {};
 
     /* Count panels from the i-th on. Small products are all latency, so several go together. */
     template <int Count>
@@ -135,12 +167,12 @@ struct cut_math {
         for (int &slot : slots) {
             shared.ring.wait_full(at);
             slot = at.slot;
-            at.advance(S::STAGES);
+            at.advance(n_stages);
         }
         float partials[Count * S::BLOCKS][S::TOKENS / 2];
 #pragma unroll
         for (int n = 0; n < Count * S::BLOCKS; n++) {
-            const auto &stage = shared.stages[slots[n / S::BLOCKS]];
+            const auto &stage = shared.stage_at(slots[n / S::BLOCKS]);
             multiply_panel<S::FP8>(S::FP8 ? partials[n] : total[n % S::BLOCKS],
                                    wgmma_tile(stage.weights[n % S::BLOCKS][warpgroup]),
                                    wgmma_tile(stage.in[cut_here]), !S::FP8);
@@ -168,8 +200,8 @@ struct cut_math {
             shared.ring.release(slot);
     }
 
-    __device__ __forceinline__ void run(typename S::shared &shared, const gemm_params &p, const share &mine,
-                                        int warpgroup)
+    __device__ __forceinline__ void add_panels(typename S::shared &shared, const gemm_params &p,
+                                               const share &mine, int warpgroup)
     {
         constexpr int TOGETHER = S::BLOCKS == 1 && S::TOKENS <= 16 ? 2 : 1;
         for (int first = 0; first < mine.n_panels; first += 32) {
@@ -184,6 +216,30 @@ struct cut_math {
                 step<TOGETHER>(shared, i, warpgroup);
             if (TOGETHER == 2 && i < end)
                 step<1>(shared, i, warpgroup);
+        }
+    }
+
+    /* A long block's cuts, each from zero. The registers have no room for the first one's sums. */
+    __device__ __forceinline__ void add_cuts(typename S::shared &shared, const gemm_params &p,
+                                             const share &mine, int cut_panels, int warpgroup)
+    {
+#pragma unroll 1
+        for (int first = 0; first < mine.n_panels; first += cut_panels) {
+            share cut = mine;
+            cut.first_panel += first;
+            cut.n_panels = min(cut_panels, mine.n_panels - first);
+            add_panels(shared, p, cut, warpgroup);
+#pragma unroll
+            for (int j = 0; j < S::TOKENS / 8; j++) {
+                float4 &earlier = shared.earlier[j * MATH_THREADS + threadIdx.x];
+                const float4 before = first > 0 ? earlier : float4{};
+                float *sums = total[0] + 4 * j;
+                sums[0] += before.x, sums[1] += before.y, sums[2] += before.z, sums[3] += before.w;
+                if (first + cut_panels < mine.n_panels) {
+                    earlier = make_float4(sums[0], sums[1], sums[2], sums[3]);
+                    sums[0] = sums[1] = sums[2] = sums[3] = 0;
+                }
+            }
         }
     }
 };
@@ -202,7 +258,7 @@ __device__ __forceinline__ void send_sums(typename S::shared &shared,
         for (int b = 0; b < S::BLOCKS; b++) {
             const float4 sums =
                 make_float4(total[b][4 * j], total[b][4 * j + 1], total[b][4 * j + 2], total[b][4 * j + 3]);
-            float4 &to = shared.sums[S::NARROW ? owner % 2 : warpgroup][place][b][threadIdx.x % 128];
+            float4 &to = shared.sums(S::NARROW ? owner % 2 : warpgroup)[place][b][threadIdx.x % 128];
             if (rank == int(blockIdx.x))
                 to = sums;
             else if (8 * j < n_tokens)
@@ -288,15 +344,17 @@ struct finisher {
     {
 #pragma unroll
         for (int b = 0; b < S::BLOCKS; b++) {
-            float x[4] = {};
+            float pairs[2][4] = {};
 #pragma unroll
             for (int cut = 0; cut < MAX_CUTS; cut++) {
                 const float4 v = cut < n_cuts ? sums[cut][b][threadIdx.x % 128] : float4{};
+                float(&x)[4] = pairs[cut / 2];
                 x[0] += v.x, x[1] += v.y, x[2] += v.z, x[3] += v.w;
             }
 #pragma unroll
             for (int e = 0; e < 4; e++) {
-                const float value = __fmul_rn(x[e], row_scales[b][e / 2]) + biases[e / 2];
+                const float value =
+                    __fmul_rn(pairs[0][e] + pairs[1][e], row_scales[b][e / 2]) + biases[e / 2];
                 y[e] = b == 0 ? value : apply_glu<S::GLU>(y[e], value, 0);
             }
         }
@@ -308,7 +366,7 @@ struct finisher {
         for (int place = 0, turn = 0; 8 * (place + mine.cut) < n_tokens; place += n_cuts, turn ^= 1) {
             const int row = mine.first_token + 8 * (place + mine.cut) + lane_index() % 4 * 2;
             float y[4];
-            add_cuts(y, shared.sums[warpgroup] + place, n_cuts);
+            add_cuts(y, shared.sums(warpgroup) + place, n_cuts);
             if constexpr (S::FP8 && S::BLOCKS == 2) {
                 store_fp8(p, row, output, y, shared.largest[turn]);
             } else if (p.out.type == DTYPE_F32) {
@@ -349,8 +407,11 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS_PER_SM)
         shared.summed.arrive_expecting(incoming_bytes<S>(plan.n_cuts, n_tokens));
     const share mine = share_of<S>(p, plan, warpgroup);
     const finisher<S> finish(p, mine);
-    cut_math<S> math;
-    math.run(shared, p, mine, warpgroup);
+    cut_math<S> math = {plan.n_stages};
+    if constexpr (S::LONG)
+        math.add_cuts(shared, p, mine, plan.joined_panels, warpgroup);
+    else
+        math.add_panels(shared, p, mine, warpgroup);
 
     /* The sums take the ring's place, so every block must be done with that before any are sent. */
     gridDim.x > 1 ? cluster_sync_relaxed() : barrier_sync(1, MATH_THREADS);
@@ -362,42 +423,64 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS_PER_SM)
 }
 
 template <typename S>
-void launch_shaped(cuda_device &device, const gemm_params &p, const plan &plan)
+void launch_shaped(cuda_device &device, const gemm_params &p, plan plan)
 {
-    const int n_ranks = plan.n_cuts / S::CUTS_HERE,
-              n_tiles = CEIL_DIV(p.w.n, S::BLOCKS * WEIGHT_TILE) * S::CUTS_HERE;
-    device.launch<split_k_kernel<S>>(
-        {dim3(n_ranks, CEIL_DIV(p.n_rows, S::TOKENS), n_tiles), THREADS, sizeof(typename S::shared), n_ranks},
-        p, input_map(device, p, S::TOKENS), plan);
+    const int n_ranks = plan.n_cuts / S::CUTS_HERE;
+    const dim3 grid(n_ranks, CEIL_DIV(p.n_rows, S::TOKENS),
+                    CEIL_DIV(p.w.n, S::BLOCKS * WEIGHT_TILE) * S::CUTS_HERE);
+    const bool has_own_sm = n_ranks <= 2 && int(grid.x * grid.y * grid.z) <= device.n_sms;
+    /* A feed-forward's long GEMMs follow only norms, so they need leave no room for the kernels beside them. */
+    const bool fills_sm = has_own_sm && (S::BLOCKS == 2 || S::NARROW) && plan.cut_panels >= 2 * S::MAX_STAGES;
+    const int room = S::BLOCKS_PER_SM == 1 || fills_sm ? MAX_SHARED_BYTES : UNSHARED_SM_BYTES - 1024;
+    plan.n_stages =
+        MIN(S::MAX_STAGES, (room - int(sizeof(typename S::shared))) / int(sizeof(typename S::stage)));
+    plan.releases_early = has_own_sm && S::BLOCKS == 1 && plan.n_cuts == 1;
+    const int shared_bytes = MAX(S::shared_bytes(plan.n_stages), has_own_sm ? UNSHARED_SM_BYTES : 0);
+    device.launch<split_k_kernel<S>>({grid, THREADS, shared_bytes, n_ranks}, p,
+                                     input_map(device, p, S::TOKENS), plan);
 }
 
-/* Enough cuts to give each SM of a full Hopper chip about one block, so long as each has a few panels.
+/* One, two or four cuts: enough to give each SM of a full Hopper chip about one block, so long as each has a few panels.
  * More long tiles than the chip holds are halved, since the last ones would leave it half idle for long. */
 plan plan_cuts(int n_tiles, int n_panels)
 {
     constexpr int FULL_CHIP_SMS = 132, MIN_PANELS = 4, LONG_PANELS = 128;
     const int fewest = n_tiles > 2 * FULL_CHIP_SMS && n_panels >= LONG_PANELS ? 2 : 1;
     const int n_filling = MIN(FULL_CHIP_SMS / n_tiles, n_panels / MIN_PANELS);
-    const int n_cuts = n_filling < fewest ? fewest : MIN(n_filling, MAX_CUTS);
-    return {n_cuts, CEIL_DIV(n_panels, n_cuts)};
+    const int n_cuts = n_filling >= MAX_CUTS ? MAX_CUTS : n_filling >= 2 ? 2 : fewest;
+    return {n_cuts, CEIL_DIV(n_panels, n_cuts), 0, 0, false};
+}
+
+/* Tiles of 64 tokens while they make one wave, and otherwise of 128. */
+template <bool Fp8>
+void launch_long(cuda_device &device, const gemm_params &p, const plan &cuts)
+{
+    const plan plan = {cuts.n_cuts / 2, 2 * cuts.cut_panels, cuts.cut_panels, 0, false};
+    if (plan.n_cuts * CEIL_DIV(p.n_rows, 64) * CEIL_DIV(p.w.n, WEIGHT_TILE) <= device.n_sms)
+        launch_shaped<shape<Fp8, 1, 64, LONG_BLOCK, GLU_SILU>>(device, p, plan);
+    else
+        launch_shaped<shape<Fp8, 1, 128, LONG_BLOCK, GLU_SILU>>(device, p, plan);
 }
 
 template <bool Fp8, int Blocks, glu_kind Glu = GLU_SILU, int Tokens = 8>
 void launch_split_k(cuda_device &device, const gemm_params &p)
 {
-    if constexpr (Blocks * Tokens < 128) {
+    if constexpr (Tokens < 64) {
         if (p.n_rows > Tokens)
             return launch_split_k<Fp8, Blocks, Glu, 2 * Tokens>(device, p);
     }
     const int n_panels = gemm_panels<Fp8>(p.w.k);
     const plan plan = plan_cuts(CEIL_DIV(p.w.n, Blocks * WEIGHT_TILE), n_panels);
-    if (plan.n_cuts == 1 && p.n_rows > 64)
+    if (plan.n_cuts == 1 && p.n_rows > Tokens)
         return gemm_data_parallel(device, p); /* The same additions in the same order, on a larger tile. */
-    if constexpr (Blocks == 1 && Tokens >= 16 && Tokens <= 64) {
-        if (plan.n_cuts == MAX_CUTS && n_panels % plan.n_cuts == 0)
-            return launch_shaped<shape<Fp8, Blocks, Tokens, true, Glu>>(device, p, plan);
+    if constexpr (Blocks == 1) {
+        if (p.n_rows > Tokens)
+            return launch_long<Fp8>(device, p, plan);
+        const bool is_small = Tokens == 8 && 2 * MAX_CUTS * CEIL_DIV(p.w.n, WEIGHT_TILE) <= device.n_sms;
+        if (plan.n_cuts == MAX_CUTS && n_panels % plan.n_cuts == 0 && !is_small)
+            return launch_shaped<shape<Fp8, Blocks, Tokens, NARROW_BLOCK, Glu>>(device, p, plan);
     }
-    launch_shaped<shape<Fp8, Blocks, Tokens, false, Glu>>(device, p, plan);
+    launch_shaped<shape<Fp8, Blocks, Tokens, WIDE_BLOCK, Glu>>(device, p, plan);
 }
 
 } // namespace
