@@ -282,7 +282,6 @@ __global__ void pairs_kernel(uint32_t *words)
     begin();
     words[0] = fma_bf16(0x00404040, 0x7e803f81, 0x8000bf80); /* 2^-127 * 2^126, and 3 * (1 + 2^-7) - 1. */
     words[1] = select_bytes(0x11228344, 0x9180);
-    words[2] = mask_and_set(0x12345678, 0x000f000f, 0x43004300);
 }
 
 TEST(pairs_and_bytes)
@@ -290,7 +289,6 @@ TEST(pairs_and_bytes)
     const auto words = run<pairs_kernel>(1, 1);
     assert_int_equal(words[0], 0x3f004002);
     assert_int_equal(words[1], 0xff830044);
-    assert_int_equal(words[2], 0x43044308);
 }
 
 /* The box of 16 rows at row 4 and byte 128 overhangs a matrix of 14 rows of 208 bytes. */

@@ -215,6 +215,26 @@ bool rounds_weights(enum weight_format format, enum row_kind kind)
     return device->kind == DEVICE_CUDA && is_int4(format) && kind == ROWS_PREFILL;
 }
 
+bool rounds_fp8_weights(void)
+{
+    return device->kind == DEVICE_CUDA && !multiplies(WEIGHTS_FP8, DTYPE_FP8);
+}
+
+void read_weight_row(double *out, const struct matrix *w, int32_t row)
+{
+    const bool rounds = w->type == DTYPE_FP8 && w->scales && rounds_fp8_weights();
+    for (int32_t i = 0; i < w->k; i++) {
+        if (!rounds) {
+            out[i] = matrix_at(w, row, i);
+            continue;
+        }
+        const float scale = w->scales[row / FP8_BLOCK * CEIL_DIV(w->k, FP8_BLOCK) + i / FP8_BLOCK];
+        const float code = fp8_to_float(((const uint8_t *)w->codes)[(size_t)row * w->k + i]);
+        out[i] = bf16_to_float(bf16_from_float(code * bf16_to_float(bf16_from_float(scale))));
+        out[i] *= w->row_scales ? w->row_scales[row] : 1;
+    }
+}
+
 struct weights weights_new(enum dtype type, int32_t n, int32_t k, bool with_row_scales)
 {
     const enum weight_format format = weight_format_of(type);

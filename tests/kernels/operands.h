@@ -52,3 +52,9 @@ bool multiplies(enum weight_format format, enum dtype input_type); /* Whether th
 
 /* Whether the device may round such weights to bf16, after their scales. */
 bool rounds_weights(enum weight_format format, enum row_kind kind);
+
+/* Whether the device rounds an FP8 block's scale to bf16, and then its product with each code. */
+bool rounds_fp8_weights(void);
+
+/* An output's weights, with those roundings. */
+void read_weight_row(double *out, const struct matrix *w, int32_t row);

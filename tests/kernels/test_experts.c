@@ -220,8 +220,7 @@ static void round_row(float *x, float *doubts, const struct expected *exact, int
 static struct expected project(const struct matrix *w, int32_t output, const float *x, double precision)
 {
     double row[MAX_WIDTH];
-    for (int32_t i = 0; i < w->k; i++)
-        row[i] = matrix_at(w, output, i);
+    read_weight_row(row, w, output);
     return reference_dot(x, row, w->k, precision);
 }
 

@@ -101,8 +101,7 @@ static void expect_output(const void *context, int64_t output)
                              : rounds_weights(p->params.w.format, p->params.kind) ? 0x1p-6
                                                                                   : 1e-4;
     double w[MAX_K];
-    for (int32_t i = 0; i < p->w.k; i++)
-        w[i] = matrix_at(&p->w, output, i);
+    read_weight_row(w, &p->w, output);
     for (int32_t i = 0; i < rows->n; i++) {
         struct expected *y = &rows->y[(size_t)i * p->w.n + output];
         *y = reference_dot(p->in + (size_t)sampled_row(rows, i) * p->w.k, w, p->w.k, precision);

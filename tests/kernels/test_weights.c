@@ -79,7 +79,8 @@ static void test_pack(const void *argument)
             double value = matrix_at(src, src_row, i);
             if (quantises)
                 value = fp8_to_float(fp8_from_float((float)value * (FP8_MAX / a))) * (a / FP8_MAX);
-            wanted[i] = (struct expected){value, 1e-6 * fabs(value)};
+            wanted[i] = (struct expected){
+                value, (w.format == WEIGHTS_FP8 && rounds_fp8_weights() ? 0x1p-7 : 1e-6) * fabs(value)};
         }
         expect_row("weights", row, c->dst_type == DTYPE_FP8 ? DTYPE_F32 : c->dst_type, got + row * K, wanted,
                    K);

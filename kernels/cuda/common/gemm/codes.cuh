@@ -54,18 +54,23 @@ __host__ __device__ constexpr uint32_t bf16_pair_of_power(int exponent)
 }
 
 /* Two e4m3 bytes of a word, exactly, as a pair of bf16. Their bits are moved into place, which leaves the exponent
- * 120 too low. That needs none of the conversions that came with sm_89. */
-__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int first_byte, int second_byte)
+ * 120 too low, for `factor` to make up. That needs none of the conversions that came with sm_89. */
+__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int first_byte, int second_byte,
+                                              uint32_t factor = bf16_pair_of_power(120))
 {
     const uint32_t extended = select_bytes(word, 0x8080 + first_byte * 0x11 + second_byte * 0x1100);
-    return multiply_bf16(extended << 4 & 0x87f087f0, bf16_pair_of_power(120));
+    return multiply_bf16(extended << 4 & 0x87f087f0, factor);
 }
 
-/* The e2m1 formats are widened with their scales, to this fraction of their values, so that the multiplier of a
- * group stays finite. For MXFP4 that holds up to scales of 2^33. */
+/* Weights are widened to this fraction of their values, so that the multiplier of their codes stays finite. For MXFP4
+ * that holds up to scales of 2^33, and for FP8 up to 2^39. */
 __host__ __device__ constexpr float widened_fraction(weight_format format)
 {
-    return format == WEIGHTS_NVFP4 ? 0x1p-8F : format == WEIGHTS_MXFP4 ? 0x1p-32F : 1;
+    if (format == WEIGHTS_INT4_G128 || format == WEIGHTS_INT4_G32)
+        return 0x1p-6F;
+    return format == WEIGHTS_NVFP4                            ? 0x1p-8F
+           : format == WEIGHTS_MXFP4 || format == WEIGHTS_FP8 ? 0x1p-32F
+                                                              : 1;
 }
 
 /* What widens the 4-bit codes of one group. */
@@ -76,12 +81,12 @@ struct code_group {
 
     __device__ __forceinline__ uint32_t pair(uint32_t word, int index) const
     {
-        if constexpr (code_layout<Format>::IS_INT4) /* 0x4300 is 128, whose lowest bit is worth 1. */
-            return fma_bf16(mask_and_set(word >> 4 * index, 0x000f000f, 0x43004300), bf16_pair_of_power(0),
-                            term);
-        /* The product has two copies of each code: one gives the sign, and one the rest, 2^126 times too small. */
         const int shift = index % 2 * 4;
-        const uint32_t copies = (word >> index / 2 * 8 & 0x000f000fU << shift) * (0x1040U >> shift);
+        const uint32_t codes = word >> index / 2 * 8 & 0x000f000fU << shift;
+        if constexpr (code_layout<Format>::IS_INT4) /* As bf16, the integer i below 256 is i * 2^-133. */
+            return fma_bf16(codes, bf16_pair_of_power(127 - shift), term);
+        /* The product has two copies of each code: one gives the sign, and one the rest, 2^126 times too small. */
+        const uint32_t copies = codes * (0x1040U >> shift);
         return multiply_bf16(copies & 0x81c081c0, term);
     }
 };
@@ -107,7 +112,7 @@ struct step_scales {
         const int index = input / layout::GROUP;
         if constexpr (layout::IS_INT4) {
             const uint32_t word = stored.words[half * layout::STEP_GROUPS + index];
-            return {(word & INT4_ZERO_MASK) * 0x00010001 + 0xc300c300,
+            return {multiply_bf16((word & INT4_ZERO_MASK) * 0x00010001, bf16_pair_of_power(127) | 0x80008000),
                     __uint_as_float(word & ~INT4_ZERO_MASK)};
         } else if constexpr (Format == WEIGHTS_NVFP4) {
             return {multiply_bf16(widen_fp8(stored.words[half], index, index), bf16_pair_of_power(126 - 8)),

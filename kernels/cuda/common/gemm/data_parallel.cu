@@ -61,7 +61,7 @@ struct stage_loader {
     __device__ __forceinline__ void load(typename S::stage &to, int step) const
     {
         if (step < ROUND_UP(k, WEIGHT_TILE) / STEP_INPUTS) {
-            source.load(to.strips[threadIdx.x / 32], step);
+            source.load(to.strips[threadIdx.x / 32], step, true);
             load_inputs(to, step);
         }
         async_commit();
@@ -96,8 +96,10 @@ __device__ __forceinline__ void multiply_step(float (&total)[2][S::TOKENS / 2],
     constexpr int RUN_TOKENS = S::FORMAT == WEIGHTS_INT4_G32 ? S::TOKENS / 4 : S::TOKENS / 2;
     const int lane = lane_index();
     strip_operands<S::FORMAT> operands[2];
-    S::source::widen(operands[0], stage.strips[threadIdx.x / 32], 0);
-    S::source::widen(operands[1], stage.strips[threadIdx.x / 32], 1);
+    const auto &strip = stage.strips[threadIdx.x / 32];
+#pragma unroll
+    for (int b = 0; b < 2; b++)
+        S::source::widen(operands[b], strip, b, S::source::read_scales(strip, b));
 #pragma unroll
     for (int first = 0; first < S::TOKENS; first += RUN_TOKENS) {
         if (first > 0 && first >= n_tokens)

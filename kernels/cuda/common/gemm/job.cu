@@ -6,10 +6,10 @@
 
 static constexpr int MAX_BAND_ROWS = 1024;
 
-/* As many as leave one row's warps all on a large chip at once, so long as each has a few tiles. */
+/* As many as give a large chip about 32 warps an SM for one row, so long as each has a few tiles. */
 int plan_job_cuts(row_kind kind, int n_blocks, int k)
 {
-    constexpr int FULL_CHIP_WARPS = 2048, MIN_TILES = 2;
+    constexpr int FULL_CHIP_WARPS = 4096, MIN_TILES = 2;
     const int n_strips = CEIL_DIV(n_blocks, 2) * TILE_STRIPS, n_tiles = CEIL_DIV(k, WEIGHT_TILE);
     int n_cuts = kind == ROWS_DECODE ? MAX_JOB_CUTS : 1;
     while (n_cuts > 1 && (n_strips * n_cuts > FULL_CHIP_WARPS || n_tiles < n_cuts * MIN_TILES))

@@ -11,8 +11,6 @@
 namespace
 {
 
-constexpr int RING_BYTES = 10 * 1024;
-
 template <weight_format WeightFormat, bool IsReordered, int TokenGroups>
 struct shape {
     static constexpr weight_format FORMAT = WeightFormat;
@@ -22,7 +20,9 @@ struct shape {
     static constexpr bool LOADS_TOGETHER = GROUPS == 1 && !REORDERED;
 
     using source = strip_source<FORMAT>;
-    static constexpr int SLOTS = RING_BYTES / int(sizeof(typename source::slot)) / TILE_STEPS * TILE_STEPS;
+    /* One or two tiles. A longer ring only holds up the first tokens, which queue behind it. */
+    static constexpr int SLOTS =
+        (FORMAT == WEIGHTS_BF16 || (FORMAT == WEIGHTS_FP8 && GROUPS == 1) ? 1 : 2) * TILE_STEPS;
 
     union warp_shared {
         typename source::slot ring[SLOTS];
@@ -96,9 +96,10 @@ __device__ __forceinline__ void multiply_cut(float (&total)[2][S::GROUPS][4], ty
     const weights &w = part.stack->w;
     const int first = part.first_tile(cut, job.n_cuts), end = part.first_tile(cut + 1, job.n_cuts), k = w.k;
     const typename S::source source(w, part.blocks, strip);
+    const auto has_scales = [](int step) { return step == 0 || S::source::STEP_SCALES; };
     const auto load_weights = [&](int slot, int tile, int step) {
         if (tile < end)
-            source.load(shared.ring[slot], tile * TILE_STEPS + step);
+            source.load(shared.ring[slot], tile * TILE_STEPS + step, has_scales(step));
         async_commit();
     };
 #pragma unroll 1
@@ -124,13 +125,18 @@ __device__ __forceinline__ void multiply_cut(float (&total)[2][S::GROUPS][4], ty
         const int next = min(tile + 1, end - 1);
         if (S::LOADS_TOGETHER)
             inputs.load(part, next);
+        typename S::source::block_scales scales[2];
 #pragma unroll
         for (int step = 0; step < TILE_STEPS; step++) {
             async_wait_groups<S::SLOTS - 1>();
             __syncwarp();
             strip_operands<S::FORMAT> operands[2];
-            S::source::widen(operands[0], shared.ring[slot + step], 0);
-            S::source::widen(operands[1], shared.ring[slot + step], 1);
+#pragma unroll
+            for (int b = 0; b < 2; b++) {
+                if (has_scales(step))
+                    scales[b] = S::source::read_scales(shared.ring[slot + step], b);
+                S::source::widen(operands[b], shared.ring[slot + step], b, scales[b]);
+            }
             __syncwarp();
             load_weights(slot + step, refill, step);
 #pragma unroll
@@ -192,8 +198,12 @@ void launch_split_k(cuda_device &device, const gemm_job &job)
     }
     const dim3 grid(CEIL_DIV(job.usual_segment_rows, S::TOKENS), count_pairs(job) * TILE_STRIPS,
                     job.max_segments);
+    const bool has_own_sm =
+        device.kernels == CUDA_KERNELS_SM90 && int(grid.x * grid.y * grid.z) <= device.n_sms;
     device.launch<split_k_kernel<S>>(
-        {grid, 32 * job.n_cuts, job.n_cuts * int(sizeof(typename S::warp_shared))}, job);
+        {grid, 32 * job.n_cuts,
+         has_own_sm ? UNSHARED_SM_BYTES : job.n_cuts * int(sizeof(typename S::warp_shared))},
+        job);
 }
 
 } // namespace

@@ -14,8 +14,7 @@ constexpr int STEP_CHUNKS = STEP_INPUTS / CHUNK_INPUTS;
 template <weight_format Format>
 struct strip_operands {
     /* Scales that bf16 cannot take in are applied in fp32, to the sum of a span of chunks. */
-    static constexpr bool IS_SCALED =
-        Format == WEIGHTS_FP8 || Format == WEIGHTS_INT4_G128 || Format == WEIGHTS_INT4_G32;
+    static constexpr bool IS_SCALED = Format == WEIGHTS_INT4_G128 || Format == WEIGHTS_INT4_G32;
     static constexpr int SPAN = IS_SCALED && Format != WEIGHTS_INT4_G32 ? STEP_CHUNKS : 1;
 
     uint32_t fragments[STEP_CHUNKS][2][4];
@@ -48,13 +47,17 @@ struct strip_operands {
 };
 
 /* The same strip of a pair of block rows. Each format has
- *   slot       one step of both in shared memory, which only this warp touches
- *   load()     starts filling a slot
- *   widen()    reads block b from one that has landed, after a __syncwarp()
+ *   slot            one step of both in shared memory, which only this warp touches
+ *   load()          starts filling a slot, perhaps without its scales
+ *   read_scales()   reads those of block b from one that has landed, after a __syncwarp()
+ *   widen()         then reads that block's codes
+ *   STEP_SCALES     whether a tile's second step has other scales than its first
  * This is the version for 4-bit codes, in which each half of the warp loads the scales of one block. */
 template <weight_format Format>
 struct strip_source {
     using layout = code_layout<Format>;
+    using block_scales = step_scales<Format>;
+    static constexpr bool STEP_SCALES = layout::GROUP < WEIGHT_TILE;
 
     struct alignas(16) slot {
         uint8_t codes[2][layout::STEP_CODE_BYTES], scales[2][layout::STEP_SCALE_BYTES];
@@ -71,7 +74,7 @@ struct strip_source {
         scales = first + (layout::scales_offset(strip, 0) + lane / 16 * second_offset + lane % 16 * 16);
     }
 
-    __device__ __forceinline__ void load(slot &to, unsigned step) const
+    __device__ __forceinline__ void load(slot &to, unsigned step, bool with_scales) const
     {
         const unsigned tile_offset = step / TILE_STEPS * layout::TILE_BYTES, lane = lane_index();
         const int within = int(step % TILE_STEPS);
@@ -79,17 +82,23 @@ struct strip_source {
         for (unsigned b = 0; b < 2; b++)
             async_load(to.codes[b] + lane * 16,
                        codes + (tile_offset + b * second_offset) + layout::codes_offset(0, within));
-        if (lane % 16 * 16 < layout::STEP_SCALE_BYTES)
+        if (with_scales && lane % 16 * 16 < layout::STEP_SCALE_BYTES)
             async_load(to.scales[lane / 16] + lane % 16 * 16,
                        scales + tile_offset + (layout::scales_offset(0, within) - layout::TILE_CODE_BYTES));
     }
 
-    __device__ __forceinline__ static void widen(strip_operands<Format> &operands, const slot &from, int b)
+    __device__ __forceinline__ static block_scales read_scales(const slot &from, int b)
+    {
+        block_scales stored;
+        stored.read(from.scales[b]);
+        return stored;
+    }
+
+    __device__ __forceinline__ static void widen(strip_operands<Format> &operands, const slot &from, int b,
+                                                 const block_scales &stored)
     {
         uint32_t words[4];
         load_matrices(words, from.codes[b] + lane_index() * 16);
-        step_scales<Format> stored;
-        stored.read(from.scales[b]);
         const int lane_input = layout::GROUP < CHUNK_INPUTS ? lane_index() % 4 * 8 : 0;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -118,6 +127,10 @@ struct step_row {
 /* A step is 16 rows of a panel. */
 template <>
 struct strip_source<WEIGHTS_BF16> {
+    struct block_scales {
+    };
+    static constexpr bool STEP_SCALES = false;
+
     struct slot {
         step_row rows[2][STRIP_OUTPUTS];
     };
@@ -132,7 +145,7 @@ struct strip_source<WEIGHTS_BF16> {
     {
     }
 
-    __device__ __forceinline__ void load(slot &to, unsigned step) const
+    __device__ __forceinline__ void load(slot &to, unsigned step, bool) const
     {
         const int lane = lane_index();
 #pragma unroll
@@ -143,8 +156,13 @@ struct strip_source<WEIGHTS_BF16> {
         }
     }
 
+    __device__ static block_scales read_scales(const slot &, int)
+    {
+        return {};
+    }
+
     __device__ __forceinline__ static void widen(strip_operands<WEIGHTS_BF16> &operands, const slot &from,
-                                                 int b)
+                                                 int b, block_scales)
     {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -158,10 +176,14 @@ struct strip_source<WEIGHTS_BF16> {
     }
 };
 
-/* A step is half of each of 16 rows of a panel. */
+/* A step is half of each of 16 rows of a panel. A weight takes in its scale, and both are rounded to bf16. */
 template <>
 struct strip_source<WEIGHTS_FP8> {
-    struct alignas(16) slot {
+    using block_scales = uint32_t; /* A factor for widen_fp8(). */
+    static constexpr bool STEP_SCALES = false;
+
+    /* A copy whose ends are aligned differently reads each sector twice. */
+    struct alignas(STEP_INPUTS) slot {
         uint8_t codes[2][STRIP_OUTPUTS * STEP_INPUTS];
         float scales[2];
     };
@@ -169,10 +191,10 @@ struct strip_source<WEIGHTS_FP8> {
     const float *scales;
     unsigned second_offset;
 
-    /* The second chunk is swizzled, so that the lanes that load one output write to different banks. */
-    __device__ static int offset(int chunk, int half, int lane_offset)
+    /* Half a warp reads one chunk of four outputs, so the last two have theirs swapped. */
+    __device__ static int offset(int output, int input)
     {
-        return (2 * chunk + half) * 8 * CHUNK_INPUTS + (lane_offset ^ chunk * 64);
+        return output * STEP_INPUTS + (input ^ output / 2 % 2 * CHUNK_INPUTS);
     }
 
     __device__ strip_source(const weights &w, const int (&blocks)[2], int strip)
@@ -183,29 +205,35 @@ struct strip_source<WEIGHTS_FP8> {
     {
     }
 
-    __device__ __forceinline__ void load(slot &to, unsigned step) const
+    __device__ __forceinline__ void load(slot &to, unsigned step, bool with_scales) const
     {
-        const int lane = lane_index();
+        const int lane = lane_index(), vector = lane % 4 ^ lane / 4 % 4;
         const unsigned at = step / TILE_STEPS * WEIGHT_PANEL_BYTES +
-                            panel_offset(lane / 4, int(step % TILE_STEPS) * STEP_INPUTS + lane % 4 * 16);
+                            panel_offset(lane / 4, int(step % TILE_STEPS) * STEP_INPUTS + vector * 16);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            async_load_line(to.codes[i / 2] +
-                                offset(lane / 2 % 2, i % 2, lane / 4 * CHUNK_INPUTS + lane % 2 * 16),
+            async_load_line(to.codes[i / 2] + offset(i % 2 * 8 + lane / 4, vector * 16),
                             first + (at + i / 2 * second_offset) + i % 2 * 8 * PANEL_ROW_BYTES);
-        if (lane < 2)
+        if (with_scales && lane < 2)
             async_load_float(&to.scales[lane], scales + step / TILE_STEPS);
     }
 
+    __device__ __forceinline__ static block_scales read_scales(const slot &from, int b)
+    {
+        const float scale = from.scales[b] * (0x1p120F * widened_fraction(WEIGHTS_FP8));
+        return pack_bf16(scale, scale);
+    }
+
     __device__ __forceinline__ static void widen(strip_operands<WEIGHTS_FP8> &operands, const slot &from,
-                                                 int b)
+                                                 int b, block_scales factor)
     {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const uint2 codes =
-                *reinterpret_cast<const uint2 *>(from.codes[b] + offset(i / 2, i % 2, lane_index() * 8));
-            operands.set(i / 2, i % 2, from.scales[b], [&](int index) {
-                return widen_fp8(index < 2 ? codes.x : codes.y, index % 2 * 2, index % 2 * 2 + 1);
+            const uint2 codes = *reinterpret_cast<const uint2 *>(
+                from.codes[b] +
+                offset(i % 2 * 8 + lane_index() / 4, i / 2 * CHUNK_INPUTS + lane_index() % 4 * 8));
+            operands.set(i / 2, i % 2, 1, [&](int index) {
+                return widen_fp8(index < 2 ? codes.x : codes.y, index % 2 * 2, index % 2 * 2 + 1, factor);
             });
         }
     }
