@@ -244,7 +244,7 @@ static int capture_lengths(struct runner *runner, int32_t n_rows, bool has_runs,
     const int32_t max_len = runner->limits.max_model_len,
                   first_sparse = model_info(runner->model)->first_sparse;
     const int32_t dense_len = first_sparse > 0 ? MIN(first_sparse, max_len) : max_len;
-    const int32_t short_len = n_rows <= MAX_SHORT_GRAPH_ROWS && !has_runs ? SHORT_DECODE_LEN : dense_len;
+    const int32_t short_len = n_rows <= MAX_SHORT_GRAPH_ROWS ? SHORT_DECODE_LEN : dense_len;
     const int32_t lengths[] = {short_len, dense_len, max_len, INT32_MAX};
     for (size_t i = 0; i + 1 < ARRAY_LEN(lengths); i++)
         if (lengths[i] < lengths[i + 1] &&

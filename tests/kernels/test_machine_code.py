@@ -25,11 +25,10 @@ SM90_SPILLS = {
     "chosen_by_query_kernel<128, true>": 16,
     "chosen_by_query_kernel<256, false>": 7,
     "chosen_by_query_kernel<256, true>": 14,
-    "decode_kernel<256, true, 0>": 1,
     "prefill_kernel<512>": 2,
     "score_kernel<128, false>": 4,
     "score_kernel<wgmma_set<128>, 1>": 1,
-    "short_kernel<256, 1>": 8,
+    "short_kernel<256, true, 1, 2>": 2,
 }
 
 

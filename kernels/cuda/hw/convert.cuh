@@ -47,12 +47,12 @@ __device__ __forceinline__ uint32_t select_bytes(uint32_t word, uint32_t selecto
     return bytes;
 }
 
-/* (word & mask) | bits. Left to itself, the compiler spends an instruction on each constant. */
-__device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits)
+/* Whatever a register holds, for a part of an operand whose results nobody reads. A zero would cost an instruction. */
+__device__ __forceinline__ uint32_t any_word()
 {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
-    return result;
+    uint32_t word;
+    asm volatile("" : "=r"(word));
+    return word;
 }
 
 __device__ __forceinline__ float fast_exp2(float x)

@@ -168,7 +168,7 @@ __device__ __forceinline__ void sum_fp8_keys(float2 &sum, const uint8_t *keys, c
     }
 }
 
-/* For a row that ends a window. A thread sums two elements of one window. */
+/* For a row that ends a window. A thread sums two elements of one window. Any n_threads in a row may call it. */
 template <int HeadDim, kv_format Format>
 __device__ __forceinline__ void pool_windows(const kv_cache &cache, const place &at, int kv_head,
                                              int n_threads)
@@ -176,7 +176,7 @@ __device__ __forceinline__ void pool_windows(const kv_cache &cache, const place 
     const uint8_t *keys = kv_block<Format>(cache, at.page, kv_head),
                   *previous = kv_block<Format>(cache, at.previous_page, kv_head);
     const int end = at.token + 1, n_windows = end == PAGE_TOKENS && at.position >= PAGE_TOKENS ? 2 : 1;
-    for (int task = int(threadIdx.x); task < n_windows * HeadDim / 2; task += n_threads) {
+    for (int task = int(threadIdx.x) % n_threads; task < n_windows * HeadDim / 2; task += n_threads) {
         const bool coarse = task >= HeadDim / 2;
         const int element = 2 * task % HeadDim, n_tokens = coarse ? COARSE_TOKENS : FINE_TOKENS;
         float2 sum = {};

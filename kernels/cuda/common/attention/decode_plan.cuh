@@ -18,7 +18,7 @@ __host__ __device__ inline int most_splits(sparse_order order, int n_chosen)
 /* Whether there are so many rows that their runs alone fill the chip. */
 __host__ __device__ inline bool has_many_rows(const attend_params &p)
 {
-    return p.batch.n_rows * p.cache.n_kv_heads >= 32;
+    return p.batch.n_rows * p.cache.n_kv_heads >= 256;
 }
 
 /* The pages that a row reads: the chosen ones, the first ones, and a run that ends with its own. */

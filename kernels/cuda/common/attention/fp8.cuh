@@ -7,10 +7,10 @@
 
 constexpr float FP8_BOOST = 0x1p60F;
 
-/* A word's even bytes, or its odd ones, as a pair. Adding 0x7800 carries the sign to the top. No code gives NaN. */
+/* A word's even bytes, or its odd ones, as a pair. No code gives NaN. */
 __device__ __forceinline__ uint32_t widen_codes(uint32_t word, bool odd)
 {
-    return (__byte_perm(word, 0, odd ? 0x4341 : 0x4240) * 16 + 0x78007800) & 0x87f087f0;
+    return select_bytes(word, odd ? 0xb391 : 0xa280) << 4 & 0x87f087f0;
 }
 
 /* The values that those two codes stand for. They are rounded here, so that all kernels agree on their sums. */
@@ -78,13 +78,15 @@ __device__ __forceinline__ void boost_queries(uint32_t (&q)[Steps][4])
 }
 
 /* Multiplies each of 2 Count columns by its token's scale: K's into the logits, or V's into the weights. */
-template <int Count>
+template <int Halves = 2, int Count>
 __device__ __forceinline__ void apply_token_scales(float (&s)[Count], const float *scales)
 {
 #pragma unroll
     for (int n = 0; n < Count / 4; n++) {
         const float2 pair = *reinterpret_cast<const float2 *>(scales + 8 * n + lane_index() % 4 * 2);
-        s[4 * n] *= pair.x, s[4 * n + 1] *= pair.y, s[4 * n + 2] *= pair.x, s[4 * n + 3] *= pair.y;
+#pragma unroll
+        for (int half = 0; half < Halves; half++)
+            s[4 * n + 2 * half] *= pair.x, s[4 * n + 2 * half + 1] *= pair.y;
     }
 }
 
@@ -109,11 +111,11 @@ __device__ __forceinline__ void multiply_fp8_keys(float (&s)[Count], const uint3
 
 /* From softmax weights and V's scales to the left operand of the second product. Tokens past `last` may have NaN
  * for a scale. */
-template <int Steps>
+template <int Halves = 2, int Steps>
 __device__ __forceinline__ void pack_scaled_weights(uint32_t (&p)[Steps][4], float (&s)[8 * Steps],
                                                     const float *scales, int last)
 {
-    apply_token_scales(s, scales);
+    apply_token_scales<Halves>(s, scales);
     if (last < 16 * Steps - 1) {
         mask_row<0, 8 * Steps>(s, 0, last, 0);
         mask_row<0, 8 * Steps>(s, 1, last, 0);
@@ -122,11 +124,11 @@ __device__ __forceinline__ void pack_scaled_weights(uint32_t (&p)[Steps][4], flo
 }
 
 /* The same for a whole page, whose V has D columns. */
-template <int D>
+template <int D, int Halves = 2>
 __device__ __forceinline__ void pack_fp8_weights(uint32_t (&p)[4][4], float (&s)[32], const uint8_t *values,
                                                  int last)
 {
-    pack_scaled_weights(p, s, fp8_scales(values, D), last);
+    pack_scaled_weights<Halves>(p, s, fp8_scales(values, D), last);
 }
 
 /* As multiply_values(), but the sums are FP8_BOOST times too small. */

@@ -117,12 +117,13 @@ struct online_softmax {
     float sum[2] = {}; /* The sum over this lane's columns. */
     float decay[2];    /* The factor by which the last step shrank all earlier weights. */
 
-    /* Turns products into weights. */
-    template <int D, int Count>
+    /* Turns products into weights. With one half, the lane's second row gets zeros. */
+    template <int D, int Halves = 2, int Count>
     __device__ void step(float (&s)[Count])
     {
+        decay[1] = 1;
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < Halves; half++) {
             float even = s[2 * half], odd = s[2 * half + 1];
 #pragma unroll
             for (int i = 4 + 2 * half; i < Count; i += 4) {
@@ -136,7 +137,7 @@ struct online_softmax {
         }
 #pragma unroll
         for (int i = 0; i < Count; i++) {
-            s[i] = fast_exp2(fmaf(s[i], LOGIT_SCALE<D>, -peak[i / 2 % 2]));
+            s[i] = i / 2 % 2 < Halves ? fast_exp2(fmaf(s[i], LOGIT_SCALE<D>, -peak[i / 2 % 2])) : 0;
             sum[i / 2 % 2] += s[i];
         }
     }

@@ -1,9 +1,10 @@
 /* Decode attention, dense, windowed and sparse: one new token per sequence, at the speed of reading its pages.
  * There are three ways to share out the work of decode.cuh, and all give the same bits.
- * Short: with few and short rows, one kernel does everything. A cluster has a row and KV head, each of its blocks
+ * Short: with few and short rows, one kernel does everything, or all but prepare() for a run. A cluster has a row and KV head, each of its blocks
  *        a split, and they merge through shared memory.
  * Few:   a block takes one split at a time, and a second kernel merges them.
- * Many:  a block takes a whole run at a time, and the queries are prepared once, by a kernel of their own.
+ *        From 32 rows times KV heads on, the queries are prepared once, by a kernel of their own.
+ * Many:  a block takes a whole run of splits at a time.
  * Grid:  fixed, so that a graph can replay it; blocks find their items from the lengths in device memory.
  *        It has as many blocks as fit at once: with fewer or more, large batches are slower.
  * Check: tests/kernels, on lengths either side of a page boundary, and with padding rows. */
@@ -13,32 +14,30 @@ namespace
 {
 
 constexpr int THREADS = DECODE_MATH_THREADS + 32;
-template <int D>
-constexpr int BLOCKS_PER_SM = D <= 256 ? 2 : 1;
 
-template <int D, kv_format Format>
-__device__ __forceinline__ decode_shared<D, Format> &set_up_ring()
+template <int D, kv_format Format, int Halves>
+__device__ __forceinline__ decode_shared<D, Format, Halves> &set_up_ring()
 {
-    auto &shared = shared_memory<decode_shared<D, Format>>();
+    auto &shared = shared_memory<decode_shared<D, Format, Halves>>();
     if (threadIdx.x == 0)
         shared.ring.init(DECODE_WARPS);
     __syncthreads();
     return shared;
 }
 
-template <int D, bool Fused, kv_format Format>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
+template <int D, bool Fused, kv_format Format, int Halves>
+__global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BLOCKS_PER_SM))
     decode_kernel(const __grid_constant__ decode_params p, const partials out)
 {
     if constexpr (!Fused)
         grid_release();
-    auto &shared = set_up_ring<D, Format>();
+    auto &shared = set_up_ring<D, Format, Halves>();
     const int warp = warp_index();
     if (warp == DECODE_WARPS) {
         ring_cursor at;
         return for_each_item(p, [&](const decode_item &item) { load_item<Fused>(shared, at, p, item); });
     }
-    decode_math<D, Fused, Format> math(shared, warp);
+    decode_math<D, Fused, Format, Halves> math(shared, warp);
     for_each_item(p, [&](const decode_item &item) {
         math.begin(p, item);
         partial<D / 16> result[2] = {};
@@ -49,11 +48,11 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
             for (int first = item.begin; first < item.end; first += item.plan.split_pages) {
                 math.attend_split(result, item.plan, first);
 #pragma unroll
-                for (int half = 0; half < 2 && item.plan.by_runs; half++)
+                for (int half = 0; half < Halves && item.plan.by_runs; half++)
                     run[half].add(result[half]);
             }
 #pragma unroll
-            for (int half = 0; half < 2 && item.plan.by_runs; half++)
+            for (int half = 0; half < Halves && item.plan.by_runs; half++)
                 result[half] = run[half].rounded();
         }
         const int64_t entry = first_entry(p, item.row, item.kv_head, item.index);
@@ -63,9 +62,9 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
 }
 
 /* Merges 8 of a group's columns, from the shared memory of the cluster's blocks. */
-template <int D, kv_format Format>
-__device__ __forceinline__ softmax_merge<8> merge_cluster(decode_shared<D, Format> &shared, int n_splits,
-                                                          int column)
+template <int D, kv_format Format, int Halves>
+__device__ __forceinline__ softmax_merge<8> merge_cluster(decode_shared<D, Format, Halves> &shared,
+                                                          int n_splits, int column)
 {
     partial<8> splits[SHORT_ROW_SPLITS];
 #pragma unroll
@@ -87,11 +86,13 @@ __device__ __forceinline__ softmax_merge<8> merge_cluster(decode_shared<D, Forma
 }
 
 /* Grid: (split, KV head, row). The cluster's blocks deal out the groups of 128 columns, 16 threads to each. */
-template <int D, kv_format Format>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
+template <int D, bool Fused, kv_format Format, int Halves>
+__global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BLOCKS_PER_SM))
     short_kernel(const __grid_constant__ decode_params p)
 {
-    auto &shared = set_up_ring<D, Format>();
+    if constexpr (!Fused)
+        grid_release();
+    auto &shared = set_up_ring<D, Format, Halves>();
     const decode_item item(p, int(blockIdx.z), int(blockIdx.y), int(blockIdx.x));
     const int warp = warp_index(), width = p.group() * D;
     const auto column_of = [&](int thread) {
@@ -102,9 +103,9 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
     uint4 gates = {};
     if (warp == DECODE_WARPS) {
         ring_cursor at;
-        load_item<true>(shared, at, p, item);
+        load_item<Fused>(shared, at, p, item);
     } else if (item.begin < item.end) {
-        decode_math<D, true, Format> math(shared, warp);
+        decode_math<D, Fused, Format, Halves> math(shared, warp);
         partial<D / 16> result[2];
         math.begin(p, item);
         gates = load_gates(p, item.row, out_column, column < width);
@@ -126,21 +127,23 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM<D>)
     cluster_sync_relaxed();
 }
 
-template <int D, bool Fused, kv_format Format>
+template <int D, bool Fused, kv_format Format, int Halves>
 void launch_splits(cuda_device &device, const decode_params &p)
 {
-    static_assert(sizeof(decode_shared<D, Format>) <= MAX_SHARED_BYTES / BLOCKS_PER_SM<D>);
+    static_assert(sizeof(decode_shared<D, Format, Halves>) <=
+                  MAX_SHARED_BYTES / (decode_shared<D, Format, Halves>::BLOCKS_PER_SM));
     const partials splits = take_splits(p);
-    const dim3 grid(MIN(most_decode_items(p), device.n_sms * BLOCKS_PER_SM<D>));
-    device.launch<decode_kernel<D, Fused, Format>>({grid, THREADS, sizeof(decode_shared<D, Format>)}, p,
-                                                   splits);
+    const dim3 grid(
+        MIN(most_decode_items(p), device.n_sms * (decode_shared<D, Format, Halves>::BLOCKS_PER_SM)));
+    device.launch<decode_kernel<D, Fused, Format, Halves>>(
+        {grid, THREADS, sizeof(decode_shared<D, Format, Halves>)}, p, splits);
     merge_splits(device, p, splits);
 }
 
-bool can_fuse(const prepare_params &prepare, const attend_params &attend)
+/* Whether the rows' splits leave room on the chip. */
+bool has_few_rows(const attend_params &p)
 {
-    return !has_many_rows(attend) && !attend.batch.runs && !prepare.queries_only &&
-           is_head_dim<PAGED_HEAD_DIMS>(attend.cache.head_dim);
+    return p.batch.n_rows * p.cache.n_kv_heads < 32;
 }
 
 /* A window's first and last pages may both be partly hidden. An FP8 group must lie within one KV head. */
@@ -148,33 +151,54 @@ bool fits_clusters(const decode_params &p)
 {
     const bool is_short =
         p.batch.max_len <= SHORT_DECODE_LEN || (p.window && p.window <= SHORT_DECODE_LEN - PAGE_TOKENS);
-    return is_short && p.group() * p.cache.head_dim % FP8_BLOCK == 0;
+    return is_short && has_few_rows(p) && !p.chosen && p.group() * p.cache.head_dim % FP8_BLOCK == 0;
+}
+
+template <int D, bool Fused, kv_format Format, int Halves>
+void launch_halves(cuda_device &device, const decode_params &p)
+{
+    if constexpr (D <= 256) {
+        const dim3 clusters(SHORT_ROW_SPLITS, p.cache.n_kv_heads, p.batch.n_rows);
+        if (fits_clusters(p))
+            return device.launch<short_kernel<D, Fused, Format, Halves>>(
+                {clusters, THREADS, sizeof(decode_shared<D, Format, Halves>), SHORT_ROW_SPLITS}, p);
+    }
+    launch_splits<D, Fused, Format, Halves>(device, p);
+}
+
+template <bool Fused>
+void launch_decode(cuda_device &device, const decode_params &p)
+{
+    with_page_layout(p.cache, [&](auto dim, auto format) {
+        if constexpr (!Fused || dim <= 256)
+            p.group() <= 8 ? launch_halves<dim, Fused, format, 1>(device, p)
+                           : launch_halves<dim, Fused, format, 2>(device, p);
+    });
 }
 
 } // namespace
 
 void attend_decode(cuda_device &device, const attend_params &attend)
 {
-    with_page_layout(attend.cache, [&](auto dim, auto format) {
-        launch_splits<dim, false, format>(device, {attend, {}});
-    });
+    launch_decode<false>(device, {attend, {}});
 }
 
+/* The rows of a run read each other's keys, which takes a kernel's end in between. */
 void prepare_and_attend_decode(cuda_device &device, const prepare_params &prepare,
                                const attend_params &attend)
 {
     check_prepare(prepare);
-    if (!can_fuse(prepare, attend)) {
-        cuda_prepare(&device.base, &prepare);
-        return attend_decode(device, attend);
+    if (has_few_rows(attend) && !attend.batch.runs && !prepare.queries_only &&
+        is_head_dim<PAGED_HEAD_DIMS>(attend.cache.head_dim))
+        return launch_decode<true>(device, {attend, prepare});
+
+    /* Pooling a run's keys would take a third kernel, and nothing in this step reads them. */
+    prepare_params first = prepare;
+    decode_params second = {attend, {}};
+    if (attend.batch.runs && !prepare.queries_only) {
+        second.prepare.cache = prepare.cache;
+        first.cache.pooled = nullptr;
     }
-    const decode_params p = {attend, prepare};
-    with_page_layout<PAGED_HEAD_DIMS>(p.cache, [&](auto dim, auto format) {
-        const dim3 clusters(SHORT_ROW_SPLITS, p.cache.n_kv_heads, p.batch.n_rows);
-        if (fits_clusters(p))
-            device.launch<short_kernel<dim, format>>(
-                {clusters, THREADS, sizeof(decode_shared<dim, format>), SHORT_ROW_SPLITS}, p);
-        else
-            launch_splits<dim, true, format>(device, p);
-    });
+    cuda_prepare(&device.base, &first);
+    launch_decode<false>(device, second);
 }

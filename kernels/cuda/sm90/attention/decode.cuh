@@ -1,6 +1,7 @@
 /* What one block of decode attention does: some pages of one row and KV head, into a partial result.
  * Warps: warp 4 loads keys and values into a ring. Warps 0-3 have the group's heads as mma's 16 rows. Each
  *        multiplies a quarter of a page's keys, they swap logits, and each then sums a quarter of the columns.
+ *        A group of up to 8 heads fills only one of the rows' two Halves, and the other's softmax is left out.
  *        A head of 512 would not leave its queries room in the registers, so there each warp takes a quarter of
  *        the head through all the keys, and they add up their logits.
  * FP8:   codes are widened in registers. K's scales go into the logits, and V's into the weights.
@@ -28,19 +29,22 @@ struct decode_params : attend_params {
 template <int D>
 constexpr int HEAD_PARTS = D <= 256 ? 1 : DECODE_WARPS;
 
-template <int D>
-using logit_exchange = float4[HEAD_PARTS<D> * 8][32];
+template <int D, int Halves>
+using logit_exchange = float4[HEAD_PARTS<D> * 4 * Halves][32];
 
-template <int D, kv_format Format>
+template <int D, kv_format Format, int Halves>
 struct alignas(1024) decode_shared {
-    /* Up to heads of 256, two blocks fit an SM, or one beside a GEMM's. */
-    static constexpr int SLOTS = Format == KV_FP8 ? (D <= 128 ? 10 : 5) : (D <= 128 ? 6 : 3);
+    /* Two blocks fit an SM, or one beside a GEMM's. FP8 is bound by its arithmetic, and gets a third if registers allow. */
+    static constexpr int BLOCKS_PER_SM = D > 256 ? 1 : Format == KV_FP8 &&D <= 128 && Halves == 1 ? 3 : 2;
+    static constexpr int SLOTS = BLOCKS_PER_SM == 3 ? 8
+                                 : Format == KV_FP8 ? (D <= 128 ? 10 : 5)
+                                                    : (D <= 128 ? 6 : 3);
     static constexpr int SLOT_BYTES = kv_half_bytes(D, Format);
 
     uint8_t slots[SLOTS][SLOT_BYTES]; /* A page's keys, or its values. */
     union {
         uint16_t heads[MAX_GQA_GROUP + 2][D]; /* First the prepared heads, and last a split's outputs. */
-        logit_exchange<D> logits[2];
+        logit_exchange<D, Halves> logits[2];
     };
     float log_sums[MAX_GQA_GROUP];
     rotation<D> angles;
@@ -52,9 +56,10 @@ __device__ __forceinline__ void sync_math_warps()
     barrier_sync(1, DECODE_MATH_THREADS);
 }
 
-/* The whole loading warp. Only the choice and the last page are this step's work: other pages need not wait. */
-template <bool Fused, int D, kv_format Format>
-__device__ __forceinline__ void load_item(decode_shared<D, Format> &shared, ring_cursor &at,
+/* The whole loading warp. Only the choice and the last page are this step's work: other pages need not wait.
+ * Where a kernel of its own has prepared the rows, this warp pools the keys. */
+template <bool Fused, int D, kv_format Format, int Halves>
+__device__ __forceinline__ void load_item(decode_shared<D, Format, Halves> &shared, ring_cursor &at,
                                           const decode_params &p, const decode_item &item)
 {
     const int lane = lane_index();
@@ -82,11 +87,16 @@ __device__ __forceinline__ void load_item(decode_shared<D, Format> &shared, ring
             }
         }
     }
+    if constexpr (!Fused && D <= 256) {
+        if (p.prepare.cache.pooled && item.begin < item.end && item.end == item.plan.n_pages &&
+            ends_a_window(item.plan.position))
+            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, 32);
+    }
 }
 
 /* All of a page's logits in every warp, of which each does a quarter of the work. */
-template <int D, kv_format Format, int Steps>
-__device__ __forceinline__ void share_logits(float (&s)[32], logit_exchange<D> &exchange,
+template <int D, kv_format Format, int Halves, int Steps>
+__device__ __forceinline__ void share_logits(float (&s)[32], logit_exchange<D, Halves> &exchange,
                                              const uint32_t (&q)[Steps][4], const uint8_t *keys, int warp)
 {
     constexpr int PIECES = 2 * HEAD_PARTS<D>; /* A piece is eight keys. */
@@ -94,29 +104,33 @@ __device__ __forceinline__ void share_logits(float (&s)[32], logit_exchange<D> &
     float mine[4 * PIECES] = {};
     if constexpr (Format == KV_FP8) {
         multiply_fp8_keys(mine, q, keys + fp8_chunk_offset(token, column));
-        apply_token_scales(mine, fp8_scales(keys, D) + token);
+        apply_token_scales<Halves>(mine, fp8_scales(keys, D) + token);
     } else {
         multiply_keys(mine, q, keys + column / 64 * KV_PANEL_BYTES + token * PANEL_ROW_BYTES);
     }
+    /* A vector has two pieces of one half. */
+    const auto place = [](int vector) { return vector / Halves * 8 + vector % Halves * 2; };
 #pragma unroll
-    for (int n = 0; n < PIECES; n++)
-        exchange[PIECES * warp + n][lane_index()] =
-            make_float4(mine[4 * n], mine[4 * n + 1], mine[4 * n + 2], mine[4 * n + 3]);
+    for (int i = 0; i < PIECES / 2 * Halves; i++) {
+        const float *x = mine + place(i);
+        exchange[PIECES / 2 * Halves * warp + i][lane_index()] = make_float4(x[0], x[1], x[4], x[5]);
+    }
     sync_math_warps();
 #pragma unroll
-    for (int n = 0; n < 8; n++) {
-        float4 sum = exchange[n][lane_index()];
+    for (int i = 0; i < 4 * Halves; i++) {
+        float4 sum = exchange[i][lane_index()];
 #pragma unroll
         for (int part = 1; part < HEAD_PARTS<D>; part++) {
-            const float4 piece = exchange[8 * part + n][lane_index()];
-            sum.x += piece.x, sum.y += piece.y, sum.z += piece.z, sum.w += piece.w;
+            const float4 other = exchange[4 * Halves * part + i][lane_index()];
+            sum.x += other.x, sum.y += other.y, sum.z += other.z, sum.w += other.w;
         }
-        s[4 * n] = sum.x, s[4 * n + 1] = sum.y, s[4 * n + 2] = sum.z, s[4 * n + 3] = sum.w;
+        float *x = s + place(i);
+        x[0] = sum.x, x[1] = sum.y, x[4] = sum.z, x[5] = sum.w;
     }
 }
 
 /* A thread of the math warps. All of them call each method. */
-template <int D, bool Fused, kv_format Format>
+template <int D, bool Fused, kv_format Format, int Halves>
 class decode_math
 {
   public:
@@ -124,7 +138,8 @@ class decode_math
     static constexpr int VECTORS = CEIL_DIV(D, 128), VECTOR_COLUMNS = D / 16 / VECTORS;
     using result = partial<D / 16>[2];
 
-    __device__ decode_math(decode_shared<D, Format> &memory, int of_warp) : shared(memory), warp(of_warp)
+    __device__ decode_math(decode_shared<D, Format, Halves> &memory, int of_warp)
+        : shared(memory), warp(of_warp)
     {
     }
 
@@ -141,6 +156,7 @@ class decode_math
         }
         if constexpr (Format == KV_FP8)
             boost_queries(q);
+        drop_unused_rows(q);
     }
 
     /* The split that starts with page `first` of the plan. */
@@ -159,8 +175,8 @@ class decode_math
                     append_in_ring(shared.slots[keys.slot], shared.slots[values.slot], last_key);
                 }
             }
-            float s[32];
-            share_logits<D, Format>(s, shared.logits[turn ^= 1], q, shared.slots[keys.slot], warp);
+            float s[32] = {};
+            share_logits<D, Format, Halves>(s, shared.logits[turn ^= 1], q, shared.slots[keys.slot], warp);
             shared.ring.release(keys.slot);
             if (index == 0 && first_key > 0) {
                 mask_gap(s, 0, 0, first_key);
@@ -170,12 +186,12 @@ class decode_math
                 mask_row<0, 32>(s, 0, last_key);
                 mask_row<0, 32>(s, 1, last_key);
             }
-            softmax.step<D>(s);
+            softmax.step<D, Halves>(s);
             add_values(o, s, softmax, values, is_last ? last_key : PAGE_TOKENS);
             shared.ring.release(values.slot);
         }
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < Halves; half++) {
             const auto [inverse, log_sum] = softmax.finish(half);
             const float factor = Format == KV_FP8 ? inverse * FP8_BOOST : inverse;
             out[half].log_sum = log_sum;
@@ -191,7 +207,7 @@ class decode_math
     {
         const int lane = lane_index(), column = kv_column(warp * D / DECODE_WARPS + lane % 4 * 2);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < Halves; half++) {
             const int head = lane / 4 + 8 * half;
 #pragma unroll
             for (int j = 0; j < VECTORS && head < group; j++) {
@@ -220,7 +236,7 @@ class decode_math
     static constexpr int PART = D / HEAD_PARTS<D>;
     static_assert(!Fused || PART == D);
 
-    decode_shared<D, Format> &shared;
+    decode_shared<D, Format, Halves> &shared;
     const int warp;
     ring_cursor at;
     int turn = 0; /* Pages use the two buffers of logits by turns, which saves a barrier. */
@@ -234,6 +250,14 @@ class decode_math
         return taken;
     }
 
+    template <int Steps>
+    __device__ static void drop_unused_rows(uint32_t (&operand)[Steps][4])
+    {
+#pragma unroll
+        for (int step = 0; Halves == 1 && step < Steps; step++)
+            operand[step][1] = any_word(), operand[step][3] = any_word();
+    }
+
     __device__ void add_values(float (&o)[D / 8], float (&s)[32], const online_softmax &softmax,
                                ring_cursor values, int last_key)
     {
@@ -242,12 +266,13 @@ class decode_math
             pack_weights(weights, s);
         softmax.rescale(o);
         shared.ring.wait_full(values);
-        if constexpr (Format == KV_BF16) {
+        if constexpr (Format == KV_FP8)
+            pack_fp8_weights<D, Halves>(weights, s, shared.slots[values.slot], last_key);
+        drop_unused_rows(weights);
+        if constexpr (Format == KV_BF16)
             multiply_values(o, weights, shared.slots[values.slot], warp * D / DECODE_WARPS);
-        } else {
-            pack_fp8_weights<D>(weights, s, shared.slots[values.slot], last_key);
+        else
             multiply_fp8_values(o, weights, shared.slots[values.slot], warp * D / DECODE_WARPS);
-        }
     }
 
     __device__ void prepare(const decode_params &p, const decode_item &item)

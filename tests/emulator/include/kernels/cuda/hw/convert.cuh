@@ -37,9 +37,9 @@ inline uint32_t select_bytes(uint32_t word, uint32_t selectors)
     return bytes;
 }
 
-inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits)
+inline uint32_t any_word()
 {
-    return (word & mask) | bits;
+    return UINT32_MAX; /* A pair of NaN. */
 }
 
 namespace emulator
