@@ -11,6 +11,21 @@ constexpr int MAX_THREADS = NormalisesDelta ? 512 : 1024;
 constexpr int ADD_THREADS = 512;
 constexpr int QUANTIZE_THREADS = 128, QUANTIZE_ROWS = 4;
 
+/* store_floats() for the whole warp, of the columns before `width`. Neighbouring lanes trade halves, so that each
+ * instruction writes whole sectors, which L2 takes at twice the rate. */
+__device__ __forceinline__ void store_in_sectors(float *row, int column, int width, const float (&x)[8])
+{
+    const bool odd = threadIdx.x % 2;
+    const auto trade = [&](int i) { return __shfl_xor_sync(ALL_LANES, odd ? x[i] : x[4 + i], 1); };
+    const float4 traded = make_float4(trade(0), trade(1), trade(2), trade(3));
+    const int first = column & ~15;
+    float4 *to = reinterpret_cast<float4 *>(row + first) + odd;
+    if (first < width)
+        to[0] = odd ? traded : make_float4(x[0], x[1], x[2], x[3]);
+    if (first + 8 < width)
+        to[2] = odd ? make_float4(x[4], x[5], x[6], x[7]) : traded;
+}
+
 /* Grid: a block per row, which stays in registers, Vectors times 8 columns to a thread.
  * In decode the cost is one round of loads and one barrier; the weights are there before the wait ends. */
 template <int Vectors, bool NormalisesDelta>
@@ -63,8 +78,8 @@ __global__ void __launch_bounds__(MAX_THREADS<NormalisesDelta>)
                 x[v][i] *= sum_scale;
             squares = fmaf(x[v][i], x[v][i], squares);
         }
-        if (columns[v] < p.width && p.delta.data && !p.rows)
-            store_floats(residual + columns[v], x[v]);
+        if (p.delta.data && !p.rows)
+            store_in_sectors(residual, columns[v], p.width, x[v]);
     }
 
     const float scale = p.out_scale * inverse_rms(block_sum(squares, of_warps[0]), p.width, p.eps);
