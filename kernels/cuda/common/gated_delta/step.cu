@@ -268,7 +268,6 @@ __device__ __forceinline__ void store_output(const token_shared &token, const de
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     delta_step_kernel(const __grid_constant__ delta_job p)
 {
-    grid_release();
     auto &shared = shared_memory<step_shared>();
     const int head = int(blockIdx.x);
     const column_pair mine(p, head);
@@ -285,6 +284,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         const int next = min(row + int(gridDim.y), p.batch.n_rows - 1);
         const int next_slot = p.batch.slots[next], next_position = p.batch.cache_lens[next];
         grid_wait();
+        grid_release();
 
         const uint16_t *projected = element_at<uint16_t>(p.projected, row, 0);
         const uint16_t inputs[] = {projected[mine.columns[0]], projected[mine.columns[1]]};
@@ -337,7 +337,6 @@ __device__ __forceinline__ void apply_accepted(past &state, step_shared &shared,
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     delta_run_kernel(const __grid_constant__ delta_job p)
 {
-    grid_release();
     const decode_run run = p.batch.runs[blockIdx.y];
     if (run.first_row != int(blockIdx.y))
         return;
@@ -352,6 +351,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     load_past(state, p, mine, head, slot, p.batch.cache_lens[run.first_row] - run.n_accepted);
     apply_accepted(state, shared, p, mine, slot, run.n_accepted);
     grid_wait();
+    grid_release();
 
     uint16_t inputs[2];
     const auto request = [&](int row) {
@@ -394,15 +394,24 @@ __global__ void __launch_bounds__(THREADS) keep_inputs_kernel(const __grid_const
     grid_wait();
     if (run.first_row != row || channel >= p.n_channels)
         return;
-    const auto copy = [&](uint16_t *to, int offset) {
-        const uint16_t *from = offset < 0 ? p.guessed_inputs(slot, run.n_accepted + offset)
-                                          : element_at<uint16_t>(p.projected, row + offset, 0);
-        *reinterpret_cast<uint4 *>(to + channel) = *reinterpret_cast<const uint4 *>(from + channel);
+    /* Several loads at a time, as the compiler could move none above a store. */
+    const auto copy = [&](int first, int end, const auto &place_of) {
+        uint4 vectors[DELTA_CONV_WIDTH];
+#pragma unroll
+        for (int i = 0; i < DELTA_CONV_WIDTH; i++) {
+            const int offset = min(first + i, end - 1);
+            const uint16_t *from = offset < 0 ? p.guessed_inputs(slot, run.n_accepted + offset)
+                                              : element_at<uint16_t>(p.projected, row + offset, 0);
+            vectors[i] = *reinterpret_cast<const uint4 *>(from + channel);
+        }
+#pragma unroll
+        for (int i = 0; i < DELTA_CONV_WIDTH && first + i < end; i++)
+            *reinterpret_cast<uint4 *>(place_of(first + i) + channel) = vectors[i];
     };
-    for (int offset = max(n_certain - DELTA_CONV_WIDTH, -run.n_accepted); offset < n_certain; offset++)
-        copy(p.kept_inputs(slot, position + offset), offset);
-    for (int i = 0; i < run.n_guesses; i++)
-        copy(p.guessed_inputs(slot, i), n_certain + i);
+    copy(max(n_certain - DELTA_CONV_WIDTH, -run.n_accepted), n_certain,
+         [&](int offset) { return p.kept_inputs(slot, position + offset); });
+    for (int first = n_certain; first < run.n_rows; first += DELTA_CONV_WIDTH)
+        copy(first, run.n_rows, [&](int offset) { return p.guessed_inputs(slot, offset - n_certain); });
 }
 
 } // namespace
