@@ -34,7 +34,9 @@ struct cache_manager *cache_manager_new(const struct pool_layout *layout, const 
         .n_pools = layout->n_pools,
         .n_nominal_pages = layout->n_nominal_pages,
         .snapshots =
-            limits->n_snapshots > 0 ? snapshots_new(limits->n_snapshots, &layout->host_snapshots) : NULL,
+            limits->n_snapshots > 0
+                ? snapshots_new(limits->n_snapshots, limits->max_num_batched_tokens, &layout->host_snapshots)
+                : NULL,
         .has_host_tier = pool_layout_staging_size_bytes(layout) > 0,
     };
     bool is_complete = manager->snapshots || limits->n_snapshots == 0;

@@ -6,6 +6,9 @@
 
 enum { FIRST_MILESTONE_PAGES = 64, FIRST_DISTANCE_PAGES = 4, DISTANCE_FACTOR = 4 };
 
+/* A stop costs one more pass over the weights, which takes about as long as this part of a step's prompt tokens. */
+enum { STOPS_PER_STEP = 8 };
+
 /* A chat's prompt ends with the opening of the answer, such as <think>, which the next turn's may not have. */
 enum { ANSWER_OPENING_TOKENS = 16 };
 
@@ -20,15 +23,17 @@ struct role {
 struct snapshots {
     struct tiered_pool pool;
     int32_t n_snapshots;
+    int32_t stop_cost_pages;
     struct role roles[];
 };
 
-struct snapshots *snapshots_new(int32_t n_snapshots, const struct host_shape *host)
+struct snapshots *snapshots_new(int32_t n_snapshots, int32_t n_step_tokens, const struct host_shape *host)
 {
     struct snapshots *snapshots = calloc(1, sizeof(*snapshots) + (size_t)n_snapshots * sizeof(struct role));
     if (!snapshots)
         return NULL;
     snapshots->n_snapshots = n_snapshots;
+    snapshots->stop_cost_pages = n_step_tokens / STOPS_PER_STEP / PAGE_TOKENS;
     if (tiered_pool_init(&snapshots->pool, n_snapshots, host, n_snapshots / 2))
         return snapshots;
     snapshots_free(snapshots);
@@ -103,8 +108,9 @@ static int32_t tip_page(const struct request *request)
 /* Each stop ends a chunk early, so they are few:
  *   the tip and the last page, which are mostly the same, and 4, 16, 64, ... pages before, for another ending;
  *   pages 64, 128, 256, ..., for another middle;
- *   the page where this prompt left the cached ones, since others are likely to leave them there too. */
-static int32_t next_stop_page(const struct request *request, int32_t page)
+ *   the page where this prompt left the cached ones, since others are likely to leave them there too.
+ * Those for another ending or middle are left out where they would spare less than they cost. */
+static int32_t next_stop_page(const struct snapshots *snapshots, const struct request *request, int32_t page)
 {
     const int32_t last = last_page(request);
     if (page >= last)
@@ -112,10 +118,12 @@ static int32_t next_stop_page(const struct request *request, int32_t page)
     if (page >= tip_page(request))
         return last;
     int32_t stop = tip_page(request);
-    for (int32_t distance = FIRST_DISTANCE_PAGES; last - distance > page; distance *= DISTANCE_FACTOR)
+    const int32_t cost = snapshots->stop_cost_pages, after = MAX(page, request->n_hit_pages + cost);
+    for (int32_t distance = MAX(FIRST_DISTANCE_PAGES, cost); last - distance > after;
+         distance *= DISTANCE_FACTOR)
         stop = last - distance;
     int32_t milestone = FIRST_MILESTONE_PAGES;
-    while (milestone <= page)
+    while (milestone <= after)
         milestone *= 2;
     stop = MIN(stop, milestone);
     const int32_t branch = request->n_branch_pages;
@@ -128,7 +136,7 @@ int32_t snapshots_next_stop(const struct snapshots *snapshots, const struct requ
     if (page_pool_n_idle(snapshots->pool.pages) == 0 && request->n_snapshots == 0 &&
         request->checkpoint.snapshot == NO_SNAPSHOT)
         return INT32_MAX;
-    int32_t stop = next_stop_page(request, position / PAGE_TOKENS);
+    int32_t stop = next_stop_page(snapshots, request, position / PAGE_TOKENS);
     return stop > 0 ? stop * PAGE_TOKENS : INT32_MAX;
 }
 
@@ -185,7 +193,7 @@ int32_t snapshots_take(struct snapshots *snapshots, struct request *request, int
     if (snapshot == NO_SNAPSHOT)
         return NO_SNAPSHOT;
     snapshots->roles[snapshot] = (struct role){.ends_prompt = n_pages >= tip_page(request)};
-    if (n_pages == next_stop_page(request, position / PAGE_TOKENS))
+    if (n_pages == next_stop_page(snapshots, request, position / PAGE_TOKENS))
         return hold(request, snapshot, n_pages);
     request->checkpoint = (struct held_snapshot){snapshot, n_pages};
     return snapshot;

@@ -6,9 +6,9 @@
 
 struct snapshots;
 
-struct snapshots *snapshots_new(int32_t n_snapshots,
-                                const struct host_shape *host); /* NULL when out of memory. */
-void snapshots_free(struct snapshots *snapshots);               /* Accepts NULL. */
+/* n_step_tokens is the most prompt tokens in a step. NULL when out of memory. */
+struct snapshots *snapshots_new(int32_t n_snapshots, int32_t n_step_tokens, const struct host_shape *host);
+void snapshots_free(struct snapshots *snapshots); /* Accepts NULL. */
 
 /* For looking snapshots up, forgetting them and moving them. */
 struct tiered_pool *snapshots_pool(struct snapshots *snapshots);

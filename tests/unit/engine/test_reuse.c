@@ -140,6 +140,17 @@ TEST(a_second_question_hits_when_finished_conversations_fill_the_snapshots)
     toy_free(toy);
 }
 
+TEST(with_large_steps_a_prompt_is_cut_only_for_spares_that_save_more_than_a_pass)
+{
+    struct toy *toy = toy_with_state(2, MAX_PAGES, 8192, MAX_SNAPSHOTS);
+    toy_pages_reused(toy, 1, 30);
+    assert_int_equal(toy->n_planned, 3); /* To the tip, to the last page, and to the end. */
+    assert_int_equal(toy_pages_reused_by_variant(toy, 1, 30, 28, 0), 0);
+    toy_pages_reused(toy, 2, 60);
+    assert_int_equal(toy_pages_reused_by_variant(toy, 2, 60, 58, 0), 44);
+    toy_free(toy);
+}
+
 /* Each turn leaves out the last 3 tokens of the prompt before it, and the answer. Prompts end all over a page. */
 TEST(agents_that_drop_their_reasoning_hit_at_every_turn_with_a_snapshot_each)
 {
@@ -329,6 +340,7 @@ int main(void)
         cmocka_unit_test(a_prefill_inherits_the_priority_of_a_request_that_waits_for_it),
         cmocka_unit_test(each_document_keeps_its_deepest_snapshot_before_any_keeps_a_second),
         cmocka_unit_test(a_second_question_hits_when_finished_conversations_fill_the_snapshots),
+        cmocka_unit_test(with_large_steps_a_prompt_is_cut_only_for_spares_that_save_more_than_a_pass),
         cmocka_unit_test(agents_that_drop_their_reasoning_hit_at_every_turn_with_a_snapshot_each),
         cmocka_unit_test(documents_that_overflow_the_device_are_read_once_with_a_host_tier),
         cmocka_unit_test(a_host_tier_smaller_than_the_device_adds_to_it),
