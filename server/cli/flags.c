@@ -92,7 +92,7 @@ static const struct flag flags[] = {
     {"dense-len", "TOKENS", parse_int32, AT(model_options.dense_len), .max = INT32_MAX,
      .help = "Keep attention dense until a sequence is this long. Default: 0."},
     {"speculative-config", "JSON|auto|none", speculative_config_parse, AT(speculative_config),
-     .help = "Where guesses come from, as in vLLM. It changes speed only. auto: a draft head or a lookup, on the CPU."},
+     .help = "Where guesses come from, as in vLLM. It changes speed only. auto: the model's draft head, or else a lookup."},
 
     {"max-model-len", "TOKENS|auto", parse_context, AT(limits.max_model_len), .min = 1, .max = INT32_MAX,
      .help = "The longest prompt and answer together. auto is the model's own, cut to fit the KV cache."},

@@ -54,10 +54,7 @@ int model_start_speculation(struct model *model, const char *folder, const struc
 {
     struct model_info *info = &model->config.info;
     const enum speculation_method method = options->speculation.method;
-    /* The CUDA kernels have taken runs only on the emulator, so on a GPU they wait to be asked for. */
-    const bool is_asked_for = method > SPECULATE_NONE || options->draft_folder;
-    info->takes_runs = (model->device->kind == DEVICE_CPU || is_asked_for) &&
-                       !has_layer_with_state(&model->config.architecture, true);
+    info->takes_runs = !has_layer_with_state(&model->config.architecture, true);
     info->speculation.method = method;
     if (method == SPECULATE_NONE)
         return 0;

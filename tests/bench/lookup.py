@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     runs = []
-    for config in ["none", '{"method": "ngram"}']:
+    for config in ["none", "auto"]:
         with Server(args.model, "--device", args.device, "--speculative-config", config) as server:
             runs.append([run_task(server, task) for task in TASKS.values()])
 

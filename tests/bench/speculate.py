@@ -52,7 +52,7 @@ def rows(length: int, harness: Harness) -> Figures:
     return Figures(rows_step_s(8, length, harness))
 
 
-# What a lookup costs where it gains nothing
+# What the default costs where it gains nothing
 
 
 def random_text_s(n_clients: int, length: int, flags: list[str], harness: Harness) -> float:
@@ -64,7 +64,7 @@ def random_text_s(n_clients: int, length: int, flags: list[str], harness: Harnes
 
 
 def useless(n_clients: int, length: int, harness: Harness) -> Figures:
-    return Figures(random_text_s(n_clients, length, with_config({"method": "ngram"}), harness))
+    return Figures(random_text_s(n_clients, length, [], harness))
 
 
 # Drafts

@@ -117,6 +117,7 @@ def test_a_set_that_the_card_cannot_run_is_refused(model, card, kernels, reason)
 
 def test_auto_takes_the_card_s_set(model):
     assert re.search(r"device +Emulated GPU,", check(model, card=90).stdout)
-    result = check(model, card=89)
+    assert "Emulated GPU (sm80 kernels)" in check(model, card=89).stdout
+    result = check(model, card=75)
     assert "Emulated GPU" not in result.stdout
-    assert re.search(r"serving from the CPU: .* --cuda-kernels sm80", result.stderr)
+    assert re.search(r"serving from the CPU: .* needs 8.0 or later", result.stderr)

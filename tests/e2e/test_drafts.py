@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.e2e import drafts
-from tests.e2e.server import DEVICE, Server
+from tests.e2e.server import Server
 from tests.e2e.test_transformers import build_model
 from tests.paths import BUILD
 
@@ -129,12 +129,9 @@ def save_with_head(folder):
 
 
 def test_a_checkpoints_own_head_is_used_by_default(serve, tmp_path):
-    check_draft(
-        serve, tmp_path, tmp_path, save_with_head(tmp_path), {} if DEVICE == "cpu" else {"method": "mtp"}
-    )
+    check_draft(serve, tmp_path, tmp_path, save_with_head(tmp_path), {})
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU speculates only when it is asked to")
 def test_a_damaged_head_is_left_out_unless_it_is_asked_for(serve, tmp_path):
     head = save_with_head(tmp_path)
     head.fc = head.fc[:64]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.server import DEVICE, Server
+from tests.e2e.server import Server
 
 # Biases leave so few likely tokens that a lookup is often right.
 REPETITIVE = {"prompt": "abcabc", "seed": 1, "logit_bias": {"97": 100, "98": 97, "99": 95}, "logprobs": 2}
@@ -15,7 +15,6 @@ REQUESTS = [
     {"max_tokens": 200, "stop_token_ids": [99], "min_tokens": 41},
     {"max_tokens": 77, "presence_penalty": 1.5, "frequency_penalty": 0.05, "n": 2},
 ]
-DEFAULT = {} if DEVICE == "cpu" else {"method": "ngram"}
 DUMMY = ["--load-format", "dummy"]
 
 
@@ -30,8 +29,8 @@ def test_answers_are_those_of_plain_decoding(serve, model):
     assert plain.metric("vllm:spec_decode_num_drafts_total") == 0
 
     short = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
-    for config, max_guesses in [(DEFAULT, 15), (short, 2)]:
-        server = serve(model, *DUMMY, "--speculative-config", json.dumps(config))
+    for flags, max_guesses in [([], 15), (["--speculative-config", json.dumps(short)], 2)]:
+        server = serve(model, *DUMMY, *flags)
         assert answers(server) == expected
         drafts, guesses, accepted = (
             server.metric(f"vllm:spec_decode_num_{name}_total")

@@ -249,8 +249,6 @@ static int choose_kernels(cuda_kernels *out, const cuda_options &options, const 
         return refuse("but skimd needs 8.0 or later");
     if (*out == CUDA_KERNELS_SM90 && !is_hopper)
         return refuse("but the sm90 kernels need a Hopper GPU (9.0)");
-    if (*out == CUDA_KERNELS_SM80 && options.kernels == CUDA_KERNELS_AUTO)
-        return refuse("whose kernels have not yet been run on a card; --cuda-kernels sm80 tries them");
     if (!SET_GROUPS[*out])
         return refuse(*out == CUDA_KERNELS_SM80 ? "but this build lacks the sm80 kernels; see -Dgpu_targets"
                                                 : "but this build lacks the sm90 kernels; see -Dgpu_targets");
