@@ -8,6 +8,7 @@ import pytest
 
 from tests.bench import recall
 from tests.bench.shape import Shape
+from tests.bench.speculate import QWEN3_8_27B
 from tests.e2e.server import DEVICE, Server
 from tests.paths import OPTICKS, REAL_MODEL
 
@@ -39,6 +40,15 @@ def test_high_pages_answer_as_low_ones_do(tmp_path, backend):
         assert answer(early, cache_salt="anew") == (low, 0)
         # Nothing was evicted, so that one had to take new pages; and it has not written over the old.
         assert answer(early) == (low, PROMPT_TOKENS - 64)
+
+
+def test_a_gemm_gives_the_same_bits_beside_the_next_kernels_loads(tmp_path):
+    """Gated DeltaNet loads its state on the SMs of the input projection, while that still runs."""
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8_27B | {"num_hidden_layers": 4}))
+    with Server(tmp_path, "--load-format", "dummy", "--max-num-seqs", 2) as server:
+        fields = {"prompt": [1], "max_tokens": 64, "seed": 0, "logprobs": 0, "ignore_eos": True}
+        first, *others = (server.ask("/v1/completions", **fields)["choices"] for _ in range(8))
+    assert others == 7 * [first]
 
 
 def test_fp8_recalls_as_bf16_does_at_the_models_limit():

@@ -13,6 +13,7 @@ from tests.paths import BUILD
 pytestmark = pytest.mark.unsanitized
 
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\d\s+)?(\S+)\s*(.*?)\s*;")
+CONTROL = re.compile(r"^\s+/\* 0x([0-9a-f]{16}) \*/", re.MULTILINE)  # An instruction's upper half.
 STACK = re.compile(r"Function (\S+):\s+REG:\d+ STACK:(\d+)")
 REGISTER = re.compile(r"R(\d+)")
 LIBRARY = BUILD / "kernels/libskim.so"
@@ -30,6 +31,9 @@ SM90_SPILLS = {
     "score_kernel<wgmma_set<128>, 1>": 1,
     "short_kernel<256, true, 1, 2>": 2,
 }
+
+# Arrivals after an unfinished load that allow no bulk copy: the scan's state_is_free, and the ring of tiles.
+OTHER_ARRIVALS = {"delta_scan_kernel": 1, "prefill_kernel<64, false>": 1, "prefill_kernel<64, true>": 1}
 
 
 def find_cuobjdump():
@@ -128,6 +132,44 @@ def faults(listing):
                     yield f"{address:x}: R{register} comes from any of {sorted(writers)}"
 
 
+def follows_unfinished_load(code, sources, controls, index):
+    """Loads from shared memory finish in order, once an instruction waits for the last one's scoreboard."""
+    pending, seen = [(index, 0)], set()
+    while pending:
+        at, awaited = pending.pop()
+        awaited |= controls[at] >> 52 & 63
+        for before in sources[at]:
+            _, predicate, opcode, _ = code[before]
+            is_load = opcode.startswith("LDS") and predicate.strip() != "@!PT"
+            if is_load and not awaited >> (controls[before] >> 46 & 7) & 1:
+                return True
+            if (predicate or not (is_load or opcode.startswith("MEMBAR"))) and (before, awaited) not in seen:
+                seen.add((before, awaited))
+                pending.append((before, awaited))
+    return False
+
+
+def follows_unfenced_wait(code, sources, index):
+    pending, seen = [index], set()
+    while pending:
+        for before in set(sources[pending.pop()]) - seen:
+            if "TRYWAIT" in code[before][2]:
+                return True
+            seen.add(before)
+            pending += [] if code[before][2].startswith("FENCE.VIEW.ASYNC") else [before]
+    return False
+
+
+def overtaken_loads(listing):
+    """Where a bulk copy may overwrite what a load has yet to read: the copy, or the arrival that allows it."""
+    code, sources = parse(listing)
+    controls = [int(word, 16) for word in CONTROL.findall(listing)]
+    places = [i for i, (_, _, opcode, _) in enumerate(code) if opcode.startswith(("UBLKCP.S.G", "UTMALDG"))]
+    if any(follows_unfenced_wait(code, sources, i) for i in places):
+        places += [i for i, (_, _, opcode, _) in enumerate(code) if re.match("SYNCS.ARRIVE.*A1T0", opcode)]
+    return [f"{code[i][0]:x}" for i in places if follows_unfinished_load(code, sources, controls, i)]
+
+
 def test_the_check_sees_both_faults():
     listing = """
         /*0000*/ LDG.E.128 R8, desc[UR4][R2.64] ;
@@ -154,6 +196,23 @@ def test_the_check_sees_spills_in_the_inner_loop_alone():
     assert hot_spills(listing.replace("@P0 BRA 0x20", "NOP")) == ["10", "30"]
 
 
+def test_the_check_sees_a_slot_released_too_soon():
+    sets_scoreboard, waits_for_it, neither = (f"/* 0x{x:016x} */" for x in [0, 1 << 52 | 7 << 46, 7 << 46])
+    listing = f"""
+        /*0000*/ @P0 BRA 0x50 ;\n {neither}
+        /*0010*/ LDS R2, [R1] ;\n {sets_scoreboard}
+        /*0020*/ FMUL R3, R4, R4 ;\n {neither}
+        /*0030*/ SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR4], RZ ;\n {neither}
+        /*0040*/ EXIT ;\n {neither}
+        /*0050*/ SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R0 ;\n {neither}
+        /*0060*/ NOP ;\n {neither}
+        /*0070*/ UBLKCP.S.G [UR8], [UR10], UR5 ;\n {neither}
+    """
+    assert overtaken_loads(listing) == ["30"]
+    assert overtaken_loads(listing.replace("NOP", "FENCE.VIEW.ASYNC.S")) == []
+    assert overtaken_loads(listing.replace(f"R4, R4 ;\n {neither}", f"R2, R2 ;\n {waits_for_it}")) == []
+
+
 def dump(*arguments, binary=LIBRARY):
     cuobjdump = find_cuobjdump()
     if not cuobjdump or b".nv_fatbin" not in LIBRARY.read_bytes():
@@ -173,13 +232,25 @@ def kernels_for(target, *arguments, binaries=(LIBRARY,)):
     return [text.split("\n", 1) for text in texts]
 
 
-def test_no_tensor_core_product_is_miscompiled():
-    """It leaves out common/, which is most of the code and cannot use wgmma."""
+@pytest.fixture(scope="module")
+def hopper_kernels():
+    """It leaves out common/, which is most of the code and has neither wgmma nor bulk copies."""
     objects = [*BUILD.glob("kernels/cuda/*.p/sm90/**/*.o"), *BUILD.glob("kernels/training/*cuda*.p/*.o")]
-    kernels = [(name, code) for name, code in kernels_for("sm_90a", binaries=objects) if "GMMA" in code]
+    kernels = kernels_for("sm_90a", binaries=objects)
     assert {"lightning", "nsa_keys"} <= {path.stem for path in objects}
+    return kernels
+
+
+def test_no_tensor_core_product_is_miscompiled(hopper_kernels):
+    kernels = [(name, code) for name, code in hopper_kernels if "GMMA" in code]
     assert kernels
     assert [f"{name} at {fault}" for name, code in kernels for fault in faults(code)] == []
+
+
+def test_no_bulk_copy_overtakes_a_load(hopper_kernels):
+    counts = [(short_name(name), len(overtaken_loads(code))) for name, code in hopper_kernels]
+    assert any("UBLKCP.S.G" in code for _, code in hopper_kernels)
+    assert [(name, count) for name, count in counts if count > OTHER_ARRIVALS.get(name, 0)] == []
 
 
 def short_name(mangled):

@@ -51,7 +51,7 @@ __device__ __forceinline__ void fence_barrier_init()
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/* Between a thread's ordinary writes to shared memory and their use by wgmma or a bulk copy. */
+/* Between ordinary accesses to shared memory and those of wgmma or a bulk copy that must follow them. */
 __device__ __forceinline__ void fence_async_shared()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

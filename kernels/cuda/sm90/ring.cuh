@@ -35,6 +35,14 @@ struct ring_barriers {
         empty[at.slot].wait(at.parity ^ 1);
     }
 
+    /* wait_empty(), where readers may release a slot while their loads from it are still on the way. Behind the loads
+     * of another block on the SM, those can take longer than the next bulk copy, which only a fence holds back. */
+    __device__ void wait_drained(ring_cursor at)
+    {
+        wait_empty(at);
+        fence_async_shared();
+    }
+
     __device__ void wait_full(ring_cursor at)
     {
         full[at.slot].wait(at.parity);

@@ -80,7 +80,7 @@ __device__ __forceinline__ void load_item(decode_shared<D, Format, Halves> &shar
             if (!Fused && index == item.plan.n_pages - 1)
                 grid_wait();
             for (int half = 0; lane == 0 && half < 2; half++, at.advance(shared.SLOTS)) {
-                shared.ring.wait_empty(at);
+                shared.ring.wait_drained(at);
                 shared.ring.full[at.slot].arrive_expecting(shared.SLOT_BYTES);
                 bulk_load(shared.slots[at.slot], page + half * shared.SLOT_BYTES, shared.SLOT_BYTES,
                           shared.ring.full[at.slot], l2_policy::stream);

@@ -142,7 +142,7 @@ __device__ void load_cuts(typename S::shared &shared, const gemm_params &p, cons
 
     ring_cursor at = {0, 1};
     for (int i = n_early; i < first.n_panels; i++, at.advance(plan.n_stages)) {
-        shared.ring.wait_empty(at);
+        shared.ring.wait_drained(at);
         load_weights(i, at.slot);
         load_input(i, at.slot);
     }
