@@ -8,6 +8,7 @@
 #include "kernels/cuda/runtime/device.cuh"
 
 constexpr int MAX_RUNS = 8, MIN_RUN_SPLITS = 4;
+constexpr int FULL_CHIP_ITEMS = 256; /* About as many as a large chip has blocks. */
 constexpr int SHORT_ROW_PAGES = SHORT_DECODE_LEN / PAGE_TOKENS, SHORT_ROW_SPLITS = 8;
 
 __host__ __device__ inline int most_splits(sparse_order order, int n_chosen)
@@ -15,10 +16,10 @@ __host__ __device__ inline int most_splits(sparse_order order, int n_chosen)
     return order == SPARSE_ORDER_FSA ? MAX(64, 2 * n_chosen) : 64;
 }
 
-/* Whether there are so many rows that their runs alone fill the chip. */
+/* Whether there are so many rows that their splits alone fill the chip. */
 __host__ __device__ inline bool has_many_rows(const attend_params &p)
 {
-    return p.batch.n_rows * p.cache.n_kv_heads >= 256;
+    return p.batch.n_rows * p.cache.n_kv_heads >= 32;
 }
 
 /* The pages that a row reads: the chosen ones, the first ones, and a run that ends with its own. */
@@ -48,7 +49,7 @@ struct row_plan {
         n_splits = CEIL_DIV(n_pages, split_pages);
         run_splits = max(MIN_RUN_SPLITS, CEIL_DIV(n_splits, MAX_RUNS));
         n_runs = CEIL_DIV(n_splits, run_splits);
-        by_runs = has_many_rows(p) && n_pages <= 256;
+        by_runs = p.batch.n_rows * p.cache.n_kv_heads * n_runs >= FULL_CHIP_ITEMS && n_pages <= 256;
     }
 
     __device__ int item_pages() const

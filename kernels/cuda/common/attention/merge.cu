@@ -7,7 +7,7 @@
 namespace
 {
 
-constexpr int MERGE_THREADS = 16 * MAX_RUNS;
+constexpr int MERGE_THREADS = 16 * MAX_RUNS, MAX_FEW_ROW_BLOCKS = 512;
 
 /* A team of 16 threads makes 128 columns of a row. With many rows it does so alone. Otherwise the block's
  * eight teams merge a run each, and the first one goes on. */
@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(MERGE_THREADS)
     } else {
         auto &shared = shared_memory<partial<8>[MAX_RUNS][16]>();
         if (team < plan.n_runs)
-            shared[team][member] = merge_run(team);
+            shared[team][member] =
+                plan.by_runs ? in.at<D, 8>(entry + team * group, column % D) : merge_run(team);
         __syncthreads();
         if (threadIdx.x >= 32)
             return;
@@ -78,7 +79,7 @@ void merge_splits(cuda_device &device, const attend_params &p, const partials &s
 {
     const int n_rows = p.batch.n_rows, n_groups = CEIL_DIV(p.n_heads * p.cache.head_dim, FP8_BLOCK);
     with_head_dim<DENSE_HEAD_DIMS>(p.cache.head_dim, [&](auto dim) {
-        if (has_many_rows(p))
+        if (has_many_rows(p) && n_rows * n_groups > MAX_FEW_ROW_BLOCKS)
             device.launch<merge_kernel<dim, true>>(
                 {dim3(CEIL_DIV(n_groups, MAX_RUNS), n_rows), MERGE_THREADS}, p, splits);
         else

@@ -14,18 +14,6 @@ T *arena_array(arena &from, size_t count)
     return static_cast<T *>(arena_take(&from, count * sizeof(T)));
 }
 
-/* Heads' attention over some of their keys: normalised outputs, and log2 of the sums that they were divided
- * by. */
-struct partials {
-    uint16_t *outputs; /* bf16 [..][head_dim] */
-    float *log_sums;
-
-    static partials take(arena &workspace, size_t count, int head_dim)
-    {
-        return {arena_array<uint16_t>(workspace, count * head_dim), arena_array<float>(workspace, count)};
-    }
-};
-
 template <int Count>
 struct alignas(MIN(2 * Count, 16)) bf16_vector {
     uint32_t pairs[Count / 2];
@@ -36,6 +24,24 @@ template <int Count>
 struct partial {
     bf16_vector<Count> output;
     float log_sum;
+};
+
+/* Heads' attention over some of their keys: normalised outputs, and log2 of the sums that they were divided
+ * by. */
+struct partials {
+    uint16_t *outputs; /* bf16 [..][head_dim] */
+    float *log_sums;
+
+    static partials take(arena &workspace, size_t count, int head_dim)
+    {
+        return {arena_array<uint16_t>(workspace, count * head_dim), arena_array<float>(workspace, count)};
+    }
+
+    template <int D, int Count>
+    __device__ partial<Count> at(int64_t entry, int column) const
+    {
+        return {*reinterpret_cast<const bf16_vector<Count> *>(outputs + entry * D + column), log_sums[entry]};
+    }
 };
 
 /* A running weighted mean of partial results. Roundings are spelled out: kernels must agree on them. */

@@ -140,18 +140,12 @@ void launch_splits(cuda_device &device, const decode_params &p)
     merge_splits(device, p, splits);
 }
 
-/* Whether the rows' splits leave room on the chip. */
-bool has_few_rows(const attend_params &p)
-{
-    return p.batch.n_rows * p.cache.n_kv_heads < 32;
-}
-
 /* A window's first and last pages may both be partly hidden. An FP8 group must lie within one KV head. */
 bool fits_clusters(const decode_params &p)
 {
     const bool is_short =
         p.batch.max_len <= SHORT_DECODE_LEN || (p.window && p.window <= SHORT_DECODE_LEN - PAGE_TOKENS);
-    return is_short && has_few_rows(p) && !p.chosen && p.group() * p.cache.head_dim % FP8_BLOCK == 0;
+    return is_short && !has_many_rows(p) && !p.chosen && p.group() * p.cache.head_dim % FP8_BLOCK == 0;
 }
 
 template <int D, bool Fused, kv_format Format, int Halves>
@@ -188,7 +182,7 @@ void prepare_and_attend_decode(cuda_device &device, const prepare_params &prepar
                                const attend_params &attend)
 {
     check_prepare(prepare);
-    if (has_few_rows(attend) && !attend.batch.runs && !prepare.queries_only &&
+    if (!has_many_rows(attend) && !attend.batch.runs && !prepare.queries_only &&
         is_head_dim<PAGED_HEAD_DIMS>(attend.cache.head_dim))
         return launch_decode<true>(device, {attend, prepare});
 
