@@ -37,6 +37,7 @@ cuda_common_sources = [
   'common/weights.cu',
   'runtime/device.cu',
   'runtime/offload.cu',
+  'runtime/transfer.cu',
 ]
 
 cuda_sm80_sources = [
@@ -108,7 +109,7 @@ if nvcc.found()
       folder: generator(nvcc,
         arguments: [nvcc_args, code, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
         output: '@BASENAME@.o',
-        depfile: '@BASENAME@.d',
+        depfile: folder + '-@BASENAME@.d', # The sets have files of one name, and meson drops their folders.
       ),
     }
   endforeach

@@ -125,6 +125,17 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
     return cudaSuccess;
 }
 
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *pointer)
+{
+    const std::lock_guard<std::mutex> lock(heap_mutex);
+    const size_t offset = heap_offset(pointer);
+    auto found = allocations.upper_bound(offset);
+    attributes->type = offset >= HEAP_BYTES || found == allocations.begin() ? cudaMemoryTypeUnregistered
+                       : (--found)->second.is_pinned                        ? cudaMemoryTypeHost
+                                                                            : cudaMemoryTypeDevice;
+    return cudaSuccess;
+}
+
 void emulator::check_global(const char *what, const void *pointer, size_t size_bytes, size_t alignment)
 {
     if (uintptr_t(pointer) % alignment)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/runtime/transfer.cuh"
 
 static int report(const cuda_device &gpu, error *err)
 {
@@ -62,18 +63,6 @@ static void cuda_memory_info(device *base, size_t *free_bytes, size_t *total_byt
     cuda_device &gpu = cuda_device::of(base);
     *free_bytes = *total_bytes = 0;
     gpu.check(cudaMemGetInfo(free_bytes, total_bytes));
-}
-
-static void cuda_upload(device *base, void *dst, const void *host_src, size_t size_bytes)
-{
-    cuda_device &gpu = cuda_device::of(base);
-    gpu.check(cudaMemcpyAsync(dst, host_src, size_bytes, cudaMemcpyHostToDevice, gpu.stream));
-}
-
-static void cuda_download(device *base, void *host_dst, const void *src, size_t size_bytes)
-{
-    cuda_device &gpu = cuda_device::of(base);
-    gpu.check(cudaMemcpyAsync(host_dst, src, size_bytes, cudaMemcpyDeviceToHost, gpu.stream));
 }
 
 static void cuda_zero(device *base, void *dst, size_t size_bytes)
