@@ -162,10 +162,12 @@ static bool sees_block(int32_t block, int32_t position, const struct sparsity *s
 void reference_attend(struct expected *out, const float *q, const struct head_history *head, int32_t position,
                       int32_t window, double sink, const struct sparsity *sparsity, const int32_t *chosen)
 {
-    double sums[MAX_TESTED_HEAD_DIM] = {0}, squares[MAX_TESTED_HEAD_DIM] = {0}, total = exp(sink);
+    enum { N_PARTS = 8 };
+    double parts[N_PARTS][MAX_TESTED_HEAD_DIM] = {0}, squares[MAX_TESTED_HEAD_DIM] = {0}, total = exp(sink);
     for (int32_t block = 0; block <= position / PAGE_TOKENS; block++) {
         if (!sees_block(block, position, sparsity, chosen))
             continue;
+        double *sums = parts[block * N_PARTS / (position / PAGE_TOKENS + 1)];
         for (int32_t token = block * PAGE_TOKENS; token < MIN((block + 1) * PAGE_TOKENS, position + 1);
              token++) {
             if (window && token <= position - window)
@@ -179,10 +181,17 @@ void reference_attend(struct expected *out, const float *q, const struct head_hi
             }
         }
     }
-    /* Tensor cores round each weight to bf16, and partial results may be kept in it too. */
-    for (int32_t d = 0; d < head->head_dim; d++)
-        out[d] = (struct expected){sums[d] / total,
-                                   (0x1p-6 * sqrt(squares[d]) + 0x1p-8 * fabs(sums[d])) / total + 1e-6};
+    /* Tensor cores round each weight to bf16, and partial results may be kept in it too. Where values are the keys
+     * before RoPE, a part's terms agree and the parts cancel, so the parts' rounding is the larger. */
+    for (int32_t d = 0; d < head->head_dim; d++) {
+        double sum = 0, part_squares = 0;
+        for (int32_t i = 0; i < N_PARTS; i++) {
+            sum += parts[i][d];
+            part_squares += parts[i][d] * parts[i][d];
+        }
+        const double slack = 0x1p-6 * sqrt(fmax(squares[d], part_squares)) + 0x1p-8 * fabs(sum);
+        out[d] = (struct expected){sum / total, slack / total + 1e-6};
+    }
 }
 
 double reference_max_pool(const struct max_pooling_params *p, const uint16_t *score, int32_t n_windows,

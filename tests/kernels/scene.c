@@ -8,8 +8,7 @@ enum { MAX_WIDTH = 8192, FILL_ROWS = 8192, FINE_STRIDE = PAGE_TOKENS / FINE_PER_
 
 static const float NORM_EPS = 1e-2f, ROPE_SCALE = 1.125f; /* Far enough from 0 and 1 to be missed. */
 
-/* Neighbouring keys have a part in common, or their means would all be alike. Values have none, even those that are
- * keys too: the slack of reference_attend() counts on independent terms. */
+/* Neighbouring keys have a part in common, or their means would all be alike. */
 static void random_token(const struct layer *layer, int32_t seq, int32_t position, uint16_t *q, uint16_t *k,
                          uint16_t *v)
 {
@@ -17,9 +16,8 @@ static void random_token(const struct layer *layer, int32_t seq, int32_t positio
     const uint64_t shared = draw_key(2 * (uint64_t)seq + 1, position / 24);
     const int32_t kv_width = layer->n_kv_heads * layer->head_dim;
     for (int32_t i = 0; i < kv_width; i++) {
-        v[i] = bf16_from_float(normal_at(stream, kv_width + i));
-        k[i] =
-            layer->v_is_k ? v[i] : bf16_from_float(0.8f * normal_at(stream, i) + 0.6f * normal_at(shared, i));
+        k[i] = bf16_from_float(0.8f * normal_at(stream, i) + 0.6f * normal_at(shared, i));
+        v[i] = layer->v_is_k ? k[i] : bf16_from_float(normal_at(stream, kv_width + i));
     }
     for (int32_t i = 0; q && i < layer->group * kv_width; i++)
         q[i] = bf16_from_float(layer->sharpness * normal_at(stream, 2 * kv_width + i));
