@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(threads_for(MAX_GQA_GROUP, HeadDim))
         zero_later_values<HeadDim>(values, at.token, n_threads);
     if (pools) {
         __syncthreads();
-        pool_windows<HeadDim, Format>(p.cache, at, kv_head, n_threads);
+        pool_windows<HeadDim, Format>(p.cache, at, kv_head, int(threadIdx.x), n_threads);
     }
 }
 
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(HeadDim)
     grid_wait();
     grid_release();
     if (ends)
-        pool_windows<HeadDim, Format>(p.cache, at, int(blockIdx.y), HeadDim);
+        pool_windows<HeadDim, Format>(p.cache, at, int(blockIdx.y), int(threadIdx.x), HeadDim);
 }
 
 template <int HeadDim, kv_format Format>

@@ -103,12 +103,12 @@ struct head_part {
         }
     }
 
-    /* The first n_heads heads, end to end. */
+    /* The first n_heads heads, end to end. Indexed by elements, nvcc 13.0 splits each store in four. */
     __device__ void store_in_rows(uint16_t *rows, int n_heads) const
     {
 #pragma unroll
         for (int h = 0; h < 2 && head < n_heads; h++)
-            *reinterpret_cast<uint4 *>(rows + head * HeadDim + elements[h]) = vectors[h];
+            reinterpret_cast<uint4 *>(rows)[unsigned(head * HeadDim + elements[h]) / 8] = vectors[h];
     }
 
     __device__ void store_in_page(uint8_t *keys, uint8_t *values, int token) const
@@ -168,15 +168,15 @@ __device__ __forceinline__ void sum_fp8_keys(float2 &sum, const uint8_t *keys, c
     }
 }
 
-/* For a row that ends a window. A thread sums two elements of one window. Any n_threads in a row may call it. */
+/* For a row that ends a window. A thread sums two elements of one window. `thread` numbers those that call it. */
 template <int HeadDim, kv_format Format>
-__device__ __forceinline__ void pool_windows(const kv_cache &cache, const place &at, int kv_head,
+__device__ __forceinline__ void pool_windows(const kv_cache &cache, const place &at, int kv_head, int thread,
                                              int n_threads)
 {
     const uint8_t *keys = kv_block<Format>(cache, at.page, kv_head),
                   *previous = kv_block<Format>(cache, at.previous_page, kv_head);
     const int end = at.token + 1, n_windows = end == PAGE_TOKENS && at.position >= PAGE_TOKENS ? 2 : 1;
-    for (int task = int(threadIdx.x) % n_threads; task < n_windows * HeadDim / 2; task += n_threads) {
+    for (int task = thread; task < n_windows * HeadDim / 2; task += n_threads) {
         const bool coarse = task >= HeadDim / 2;
         const int element = 2 * task % HeadDim, n_tokens = coarse ? COARSE_TOKENS : FINE_TOKENS;
         float2 sum = {};

@@ -90,7 +90,7 @@ __device__ __forceinline__ void load_item(decode_shared<D, Format, Halves> &shar
     if constexpr (!Fused && D <= 256) {
         if (p.prepare.cache.pooled && item.begin < item.end && item.end == item.plan.n_pages &&
             ends_a_window(item.plan.position))
-            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, 32);
+            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, lane, 32);
     }
 }
 
@@ -228,7 +228,7 @@ class decode_math
     {
         if (Fused && item.end == item.plan.n_pages && p.prepare.cache.pooled &&
             ends_a_window(item.plan.position))
-            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head,
+            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, int(threadIdx.x),
                                     DECODE_MATH_THREADS);
     }
 
