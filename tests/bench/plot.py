@@ -97,22 +97,27 @@ def chart(
         yield text(right + 10, label_y, label(curve), colour=curve.colour)
 
 
-def bars(title: str, baseline_name: str, records: list[Record]) -> str:
+def time_share(record: Record) -> float:
+    ratio = float(record["ours"] / record["peer"])
+    return 1 / ratio if record["unit"] == "tokens/s" else ratio
+
+
+def bars(title: str, baseline_name: str, records: list[Record], note: str = "A tick is the roofline.") -> str:
     """Each case's time as a share of its baseline's."""
     left, baseline_width, top, pitch = 210, 250, 78, 22
-    scale = baseline_width / max(1, *(record["ours"] / record["peer"] for record in records))
+    scale = baseline_width / max(1, *map(time_share, records))
     bottom = top + pitch * len(records)
     columns = {"skimd": 570, "baseline": 650, "speed-up": WIDTH - 1}
     shapes = [text(x, top - 8, name, "end") for name, x in columns.items()]
     for i, record in enumerate(records):
-        y, ours, baseline = top + i * pitch, record["ours"], record["peer"]
-        unit = record["unit"].replace("us", "µs")
+        y, ours, baseline, share = top + i * pitch, record["ours"], record["peer"], time_share(record)
+        unit = record["unit"].replace("us", "µs").replace("tokens/s", "/s")
         shapes += [
-            text(0, y + 15, record["case"].removeprefix("gemm/")),
-            f'<rect x="{left}" y="{y + 4}" width="{scale * ours / baseline:.1f}" height="14" fill="{OURS}"/>',
+            text(0, y + 15, record["case"].removeprefix("gemm/").removeprefix("model/")),
+            f'<rect x="{left}" y="{y + 4}" width="{scale * share:.1f}" height="14" fill="{OURS}"/>',
             text(columns["skimd"], y + 15, f"{number(ours)} {unit}", "end", OURS),
             text(columns["baseline"], y + 15, f"{number(baseline)} {unit}", "end", BASELINE),
-            text(columns["speed-up"], y + 15, f"{baseline / ours:.2f}×", "end"),
+            text(columns["speed-up"], y + 15, f"{1 / share:.2f}×", "end"),
         ]
         if record["floor"] and "/decode/" in record["case"]:  # Memory does not bound prefill.
             x = left + scale * record["floor"] / baseline
@@ -120,9 +125,7 @@ def bars(title: str, baseline_name: str, records: list[Record]) -> str:
             shapes.append(line(x, y + 2, x, y + 20, 'stroke="#000" stroke-width="2"'))
     shapes.append(line(left + scale, top - 2, left + scale, bottom, f'stroke="{BASELINE}" stroke-width="2"'))
     shapes.append(text(left + scale, top - 8, baseline_name, "middle", BASELINE))
-    subtitle = (
-        f"{records[0]['card']}. Share of the baseline's time; shorter is faster. A tick is the roofline."
-    )
+    subtitle = f"{records[0]['card']}. Share of the baseline's time; shorter is faster. {note}"
     return picture(title, subtitle, bottom + 6, shapes)
 
 
@@ -208,6 +211,9 @@ def pictures(records: dict[str, Record]) -> Iterator[tuple[str, str]]:
         yield "gemm", bars("FP8 GEMM, M×K×N", "cuBLASLt", found)
     if found := having(r"(dense|infllm)/\w+/\w+", "ours", "peer"):
         yield "attention", bars("One layer's attention", "cuDNN dense", found)
+    if found := having(r"model/.*", "ours", "peer"):
+        peer = found[0]["peer_name"].split()[0]
+        yield "side-by-side", bars("One model on two servers", peer, found, "Weights are random.")
     if found := having(r"serve/sweep/\d+/decode", "ours"):
         yield "time-per-token", context("Time per token", found)
     if found := having(r"serve/sweep/\d+", "ours"):

@@ -27,6 +27,14 @@ def test_bars_are_shares_of_the_baseline_and_failed_cases_are_left_out():
     assert "4.00×" in svg.itertext()
 
 
+def test_a_higher_throughput_is_a_shorter_bar():
+    rate = timed("model/batch/a", 400, 100) | {"unit": "tokens/s", "peer_name": "vllm -O3"}
+    svg = draw(rate, timed("model/token/1", 1, 2))["side-by-side"]
+    quarter, half = (float(bar.get("width")) for bar in svg.findall("{*}rect"))
+    assert half == 2 * quarter
+    assert {"4.00×", "vllm"} <= set(svg.itertext())
+
+
 def test_curves_end_in_their_values():
     pictures = draw(timed("serve/sweep/4096/decode", 3, 9), timed("serve/sweep/1024/decode", 2, 2))
     assert {"sparse 3.00 ms", "dense 9.00 ms"} <= set(pictures["time-per-token"].itertext())
