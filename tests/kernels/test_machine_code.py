@@ -161,7 +161,7 @@ def follows_unfenced_wait(code, sources, index):
 
 
 def overtaken_loads(listing):
-    """Where a bulk copy may overwrite what a load has yet to read: the copy, or the arrival that allows it."""
+    """Where a bulk copy may overwrite what a load has yet to read: the copy, or the arrival before it."""
     code, sources = parse(listing)
     controls = [int(word, 16) for word in CONTROL.findall(listing)]
     places = [i for i, (_, _, opcode, _) in enumerate(code) if opcode.startswith(("UBLKCP.S.G", "UTMALDG"))]
