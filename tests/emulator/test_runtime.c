@@ -52,6 +52,29 @@ TEST(another_thread_may_queue)
     assert_int_equal(take_draws(), N_VALUES);
 }
 
+/* A kernel makes the small copies of whole words from and to pinned memory, and the copy engine the others. */
+TEST(a_copy_of_any_size_moves_exactly_its_bytes)
+{
+    enum { ROOM = 70000 };
+    static uint8_t pageable[2 * ROOM];
+    uint8_t *pinned = gpu->ops->alloc_host(gpu, sizeof pageable), *on_device = gpu->ops->alloc(gpu, ROOM);
+    const size_t sizes[] = {4, 6, 1028, 65536, 65540};
+    for (size_t i = 0; i < 4 * ARRAY_LEN(sizes); i++) {
+        const size_t size_bytes = sizes[i / 4], offset = i % 2;
+        uint8_t *sent = i / 2 % 2 ? pageable : pinned, *received = sent + ROOM;
+        for (size_t at = 0; at < ROOM; at++)
+            sent[at] = (uint8_t)((at + i) % 255 + 1);
+        memset(received, 0, ROOM);
+        gpu->ops->upload(gpu, on_device + offset, sent, size_bytes);
+        gpu->ops->download(gpu, received, on_device + offset, size_bytes);
+        assert_int_equal(gpu->ops->synchronize(gpu, &(struct error){0}), 0);
+        assert_memory_equal(received, sent, size_bytes);
+        assert_int_equal(received[size_bytes], 0);
+    }
+    gpu->ops->free(gpu, on_device);
+    gpu->ops->free_host(gpu, pinned);
+}
+
 /* A system call fails where a load would fault. */
 TEST(the_host_cannot_read_device_memory)
 {
@@ -124,9 +147,13 @@ int main(void)
     values = gpu->ops->alloc(gpu, SIZE_BYTES);
     host_values = gpu->ops->alloc_host(gpu, SIZE_BYTES);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(another_thread_may_queue),    cmocka_unit_test(the_host_cannot_read_device_memory),
-        cmocka_unit_test(a_graph_runs_at_each_launch), cmocka_unit_test(lack_of_memory_does_not_stick),
-        cmocka_unit_test(a_missing_card_is_named),     cmocka_unit_test(a_failure_sticks),
+        cmocka_unit_test(another_thread_may_queue),
+        cmocka_unit_test(a_copy_of_any_size_moves_exactly_its_bytes),
+        cmocka_unit_test(the_host_cannot_read_device_memory),
+        cmocka_unit_test(a_graph_runs_at_each_launch),
+        cmocka_unit_test(lack_of_memory_does_not_stick),
+        cmocka_unit_test(a_missing_card_is_named),
+        cmocka_unit_test(a_failure_sticks),
     };
     const int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
     gpu->ops->free_host(gpu, host_values);
