@@ -226,9 +226,10 @@ class decode_math
     /* After the item's splits, whose barriers have published the appended key. */
     __device__ void end(const decode_params &p, const decode_item &item) const
     {
+        const int thread = int(threadIdx.x) % DECODE_MATH_THREADS; /* A known range saves registers. */
         if (Fused && item.end == item.plan.n_pages && p.prepare.cache.pooled &&
             ends_a_window(item.plan.position))
-            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, int(threadIdx.x),
+            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, thread,
                                     DECODE_MATH_THREADS);
     }
 
