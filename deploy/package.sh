@@ -86,5 +86,5 @@ architecture=$(dpkg --print-architecture)
 write_control
 package=$out/skimd_${version}_$architecture.deb
 mkdir -p "$out"
-dpkg-deb --root-owner-group -Zzstd --build "$stage" "$package" >&2
+dpkg-deb --root-owner-group -Zzstd -z9 --build "$stage" "$package" >&2
 echo "$package"
