@@ -131,6 +131,13 @@ __device__ __forceinline__ void apply_gates(float (&x)[8], uint4 gates)
         x[i] *= fast_sigmoid(logits[i]);
 }
 
+/* Two e4m3 bytes of a word as the pair of bf16 with the same fields, which is exact but 2^120 times too small. That
+ * needs none of the conversions that came with sm_89, and no code gives NaN. */
+__device__ __forceinline__ uint32_t fp8_fields_as_bf16(uint32_t word, int first_byte, int second_byte)
+{
+    return select_bytes(word, 0x8080 + first_byte * 0x11 + second_byte * 0x1100) << 4 & 0x87f087f0;
+}
+
 /* The scaling of one FP8 group, from its largest magnitude. */
 struct fp8_group {
     float scale, inverse;

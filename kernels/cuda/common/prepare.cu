@@ -29,20 +29,22 @@ __device__ __forceinline__ bool zeroes_page(const batch &batch, int row, const p
     return row == run.first_row + run.n_rows - 1 && at.token == run.n_rows - 1;
 }
 
+/* Decode's bounds leave it the registers to keep its set-up, which would otherwise be redone after the wait. */
 template <int HeadDim, bool Decode, kv_format Format>
-__global__ void __launch_bounds__(threads_for(MAX_GQA_GROUP, HeadDim))
+__global__ void __launch_bounds__(threads_for(MAX_GQA_GROUP, HeadDim), Decode ? 1 : 0)
     prepare_kernel(const __grid_constant__ prepare_params p, int group)
 {
     const int row = int(blockIdx.x), kv_head = int(blockIdx.y), n_threads = int(blockDim.x);
     constexpr int HALF_BYTES = kv_half_bytes(HeadDim, Format);
     head_part<HeadDim, Format> part(p, group, int(threadIdx.x));
+    const uint16_t *source = part.source(p, row, kv_head, group);
     const auto load_head = [&] {
         grid_wait();
         grid_release();
-        part.load(p, row, kv_head, group);
+        part.load(source);
     };
 
-    /* In decode the set-up hides behind the kernel before, in prefill behind the loads. */
+    /* In decode the set-up, addresses included, hides behind the kernel before. In prefill it hides behind the loads. */
     if constexpr (!Decode)
         load_head();
     const place at(p.batch, row);
@@ -54,6 +56,11 @@ __global__ void __launch_bounds__(threads_for(MAX_GQA_GROUP, HeadDim))
         prefetch_l2(kv_block<Format>(p.cache, at.previous_page, kv_head), HALF_BYTES);
     }
     const bool zeroes = Format == KV_BF16 && zeroes_page(p.batch, row, at);
+    uint16_t *queries = static_cast<uint16_t *>(p.q) + (int64_t(row) * p.n_heads + kv_head * group) * HeadDim;
+    uint4 *targets[2];
+#pragma unroll
+    for (int h = 0; h < 2; h++)
+        targets[h] = part.is_query ? part.in_rows(queries, h) : part.in_page(keys, values, at.token, h);
     part.load_weights(p);
     auto &table = shared_memory<rotation<HeadDim>>();
     make_rotation(table, p, at.position, n_threads);
@@ -62,9 +69,11 @@ __global__ void __launch_bounds__(threads_for(MAX_GQA_GROUP, HeadDim))
         load_head();
 
     part.transform(p, table);
-    part.store_in_rows(static_cast<uint16_t *>(p.q) + (int64_t(row) * p.n_heads + kv_head * group) * HeadDim,
-                       group);
-    part.store_in_page(keys, values, at.token);
+#pragma unroll
+    for (int h = 0; h < 2 && part.head < (Format == KV_BF16 ? group + 2 : group); h++)
+        *targets[h] = part.vectors[h];
+    if constexpr (Format == KV_FP8)
+        part.store_in_page(keys, values, at.token);
     if (zeroes)
         zero_later_values<HeadDim>(values, at.token, n_threads);
     if (pools) {
@@ -88,7 +97,7 @@ __global__ void __launch_bounds__(threads_for(MAX_GQA_GROUP, HeadDim))
     grid_wait();
     grid_release();
     if (part.is_query)
-        part.load(p, row, kv_head, group);
+        part.load(part.source(p, row, kv_head, group));
     part.transform(p, table);
     part.store_in_rows(static_cast<uint16_t *>(p.q) + (int64_t(row) * p.n_heads + kv_head * group) * HeadDim,
                        group);

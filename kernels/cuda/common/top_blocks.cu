@@ -10,7 +10,8 @@ namespace
 {
 
 constexpr int MANTISSA_BITS = 7;
-constexpr int HELD_ROUNDS = 8; /* A round is 8 keys in each thread. */
+/* A round is 8 keys in each thread. The code of rounds that are skipped still costs misses in the instruction cache. */
+constexpr int FEW_ROUNDS = 2, MOST_ROUNDS = 8;
 constexpr int WIDE_WARPS = 8;
 
 struct top_shared {
@@ -19,22 +20,22 @@ struct top_shared {
 };
 
 /* A list as keys: a candidate's score plus one, and 0 for any other block. */
-template <int Threads>
+template <int Threads, int HeldRounds>
 struct key_list {
-    static constexpr int ROUND_KEYS = 8 * Threads, HELD_KEYS = HELD_ROUNDS * ROUND_KEYS;
+    static constexpr int ROUND_KEYS = 8 * Threads, HELD_KEYS = HeldRounds * ROUND_KEYS;
     const uint16_t *scores;
     int first, end;
-    uint4 held[HELD_ROUNDS];
+    uint4 held[HeldRounds];
 
     __device__ __forceinline__ void load(int start)
     {
 #pragma unroll
-        for (int round = 0; round < HELD_ROUNDS; round++) {
+        for (int round = 0; round < HeldRounds; round++) {
             const int block = start + round * ROUND_KEYS + int(threadIdx.x) * 8;
             held[round] = block < end ? *reinterpret_cast<const uint4 *>(scores + block) : uint4{};
         }
 #pragma unroll
-        for (int round = 0; round < HELD_ROUNDS; round++) {
+        for (int round = 0; round < HeldRounds; round++) {
             if (start + round * ROUND_KEYS >= end)
                 break;
             const int block = start + round * ROUND_KEYS + int(threadIdx.x) * 8;
@@ -53,7 +54,7 @@ struct key_list {
             if (first_pass || end > HELD_KEYS)
                 load(start);
 #pragma unroll
-            for (int round = 0; round < HELD_ROUNDS; round++) {
+            for (int round = 0; round < HeldRounds; round++) {
                 if (start + round * ROUND_KEYS >= end)
                     break;
                 const uint32_t pairs[] = {held[round].x, held[round].y, held[round].z, held[round].w};
@@ -94,17 +95,18 @@ __device__ __forceinline__ int2 block_running_sum(int x, int (&warp_counts)[WIDE
                      __reduce_add_sync(ALL_LANES, count));
 }
 
-template <int Warps>
+template <int Warps, int HeldRounds>
 __global__ void __launch_bounds__(32 * Warps) top_blocks_kernel(const __grid_constant__ top_blocks_params p)
 {
     grid_release();
     top_shared &shared = shared_memory<top_shared>();
     const int position = p.batch.positions[blockIdx.x];
     const int64_t list_index = int64_t(blockIdx.y) * p.batch.n_rows + blockIdx.x;
-    key_list<32 *Warps> list = {static_cast<const uint16_t *>(p.scores) + list_index * p.score_stride,
-                                p.sparsity.init_blocks,
-                                position / PAGE_TOKENS - p.sparsity.local_blocks,
-                                {}};
+    key_list<32 * Warps, HeldRounds> list = {static_cast<const uint16_t *>(p.scores) +
+                                                 list_index * p.score_stride,
+                                             p.sparsity.init_blocks,
+                                             position / PAGE_TOKENS - p.sparsity.local_blocks,
+                                             {}};
     for (int bin = int(threadIdx.x); bin < RADIX_BINS; bin += 32 * Warps)
         shared.exponents.bins[bin] = shared.mantissas.bins[bin] = 0;
     __syncthreads();
@@ -163,8 +165,11 @@ void cuda_top_blocks(device *base, const top_blocks_params *params)
     cuda_device &gpu = cuda_device::of(base);
     const dim3 grid(p.batch.n_rows, p.n_kv_heads);
     const bool few = p.batch.n_rows * p.n_kv_heads <= 4 * gpu.n_sms;
-    if (few || p.batch.max_len / PAGE_TOKENS > 2 * key_list<32>::HELD_KEYS)
-        gpu.launch<top_blocks_kernel<WIDE_WARPS>>({grid, 32 * WIDE_WARPS, sizeof(top_shared)}, p);
+    const launch_shape wide = {grid, 32 * WIDE_WARPS, sizeof(top_shared)};
+    if (p.batch.max_len / PAGE_TOKENS > key_list<32 * WIDE_WARPS, FEW_ROUNDS>::HELD_KEYS)
+        gpu.launch<top_blocks_kernel<WIDE_WARPS, MOST_ROUNDS>>(wide, p);
+    else if (few)
+        gpu.launch<top_blocks_kernel<WIDE_WARPS, FEW_ROUNDS>>(wide, p);
     else
-        gpu.launch<top_blocks_kernel<1>>({grid, 32, sizeof(top_shared)}, p);
+        gpu.launch<top_blocks_kernel<1, MOST_ROUNDS>>({grid, 32, sizeof(top_shared)}, p);
 }

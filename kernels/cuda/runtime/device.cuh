@@ -35,6 +35,12 @@ struct cuda_device {
             failure = status;
     }
 
+    /* Whether UNSHARED_SM_BYTES gives each block of the grid an SM of its own. */
+    bool can_spread(dim3 grid) const
+    {
+        return kernels == CUDA_KERNELS_SM90 && int(grid.x * grid.y * grid.z) <= n_sms;
+    }
+
     template <auto Kernel, typename... Args>
     void launch(launch_shape shape, const Args &...args)
     {

@@ -75,14 +75,18 @@ struct head_part {
             load_floats(weights[h], norm + elements[h]);
     }
 
-    __device__ void load(const prepare_params &p, int row, int kv_head, int group)
+    __device__ const uint16_t *source(const prepare_params &p, int row, int kv_head, int group) const
     {
         const int column = is_query ? (kv_head * group + head) * HeadDim
                                     : (is_key ? p.k_column : p.v_column) + kv_head * HeadDim;
+        return element_at<uint16_t>(p.qkv, row, column);
+    }
+
+    __device__ void load(const uint16_t *source)
+    {
 #pragma unroll
-        for (int h = 0; h < 2 && head <= group + 1; h++)
-            vectors[h] =
-                *reinterpret_cast<const uint4 *>(element_at<uint16_t>(p.qkv, row, column + elements[h]));
+        for (int h = 0; h < 2 && (is_query || is_key || is_value); h++)
+            vectors[h] = *reinterpret_cast<const uint4 *>(source + elements[h]);
     }
 
     /* Normalises the head, rotates a query or a key, and puts a key or a value into the order of a bf16 page. */
@@ -103,12 +107,24 @@ struct head_part {
         }
     }
 
-    /* The first n_heads heads, end to end. Indexed by elements, nvcc 13.0 splits each store in four. */
+    /* Where a vector goes among heads that lie end to end. Indexed by elements, nvcc 13.0 splits its store in four. */
+    __device__ uint4 *in_rows(uint16_t *rows, int h) const
+    {
+        return reinterpret_cast<uint4 *>(rows) + unsigned(head * HeadDim + elements[h]) / 8;
+    }
+
+    /* The same in a bf16 page. */
+    __device__ uint4 *in_page(uint8_t *keys, uint8_t *values, int token, int h) const
+    {
+        return reinterpret_cast<uint4 *>((is_key ? keys : values) + kv_offset(token, kv_column(elements[h])));
+    }
+
+    /* The first n_heads heads. */
     __device__ void store_in_rows(uint16_t *rows, int n_heads) const
     {
 #pragma unroll
         for (int h = 0; h < 2 && head < n_heads; h++)
-            reinterpret_cast<uint4 *>(rows)[unsigned(head * HeadDim + elements[h]) / 8] = vectors[h];
+            *in_rows(rows, h) = vectors[h];
     }
 
     __device__ void store_in_page(uint8_t *keys, uint8_t *values, int token) const
@@ -118,8 +134,7 @@ struct head_part {
         } else {
 #pragma unroll
             for (int h = 0; h < 2 && (is_key || is_value); h++)
-                *reinterpret_cast<uint4 *>((is_key ? keys : values) +
-                                           kv_offset(token, kv_column(elements[h]))) = vectors[h];
+                *in_page(keys, values, token, h) = vectors[h];
         }
     }
 };

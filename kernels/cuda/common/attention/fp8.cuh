@@ -1,16 +1,15 @@
 /* FP8 pages as operands of mma in bf16, on any GPU.
- * Shifts and masks turn a code into the bf16 number with the same fields, which is exact but 2^120 times too small.
- * A stored scale makes up for 2^60 of that. The other 2^60 goes into the queries before the first product, and into
- * the outputs after the second, so every sum stays well within fp32's range. */
+ * A widened code is 2^120 times too small. A stored scale makes up for 2^60 of that. The other 2^60 goes into the
+ * queries before the first product, and into the outputs after the second, so every sum stays well within fp32's range. */
 #pragma once
 #include "kernels/cuda/common/attention/fragments.cuh"
 
 constexpr float FP8_BOOST = 0x1p60F;
 
-/* A word's even bytes, or its odd ones, as a pair. No code gives NaN. */
+/* A word's even bytes, or its odd ones, as a pair. */
 __device__ __forceinline__ uint32_t widen_codes(uint32_t word, bool odd)
 {
-    return select_bytes(word, odd ? 0xb391 : 0xa280) << 4 & 0x87f087f0;
+    return fp8_fields_as_bf16(word, odd, odd + 2);
 }
 
 /* The values that those two codes stand for. They are rounded here, so that all kernels agree on their sums. */

@@ -29,21 +29,26 @@ __global__ void __launch_bounds__(MERGE_THREADS)
                       column % D);
         return splits.rounded();
     };
-    grid_wait();
     const bool stores = (ManyRows || team == 0) && column < p.n_heads * D;
-    const uint4 gates = load_gates(p, row, column, stores);
 
+    uint4 gates = {};
     softmax_merge<8> runs;
     if constexpr (ManyRows) {
+        grid_wait();
+        gates = load_gates(p, row, column, stores);
         if (plan.by_runs)
             runs.add<D>(in, entry, group, plan.n_runs, column % D);
         for (int run = 0; !plan.by_runs && run < plan.n_runs; run++)
             runs.add(merge_run(run));
     } else {
         auto &shared = shared_memory<partial<8>[MAX_RUNS][16]>();
-        if (team < plan.n_runs)
+        /* The wait is inside the branch, or the compiler puts the plan's divisions after it. */
+        if (team < plan.n_runs) {
+            grid_wait();
+            gates = load_gates(p, row, column, stores);
             shared[team][member] =
                 plan.by_runs ? in.at<D, 8>(entry + team * group, column % D) : merge_run(team);
+        }
         __syncthreads();
         if (threadIdx.x >= 32)
             return;

@@ -67,16 +67,12 @@ class softmax_merge
     template <int D>
     __device__ void add(const partials &from, int64_t first, int step, int count, int column)
     {
-        const uint16_t *outputs = from.outputs + first * D + column;
-        const float *log_sums = from.log_sums + first;
+        const partials mine = {from.outputs + first * D + column, from.log_sums + first};
         for (int done = 0; done < count; done += 8) {
             partial<Count> entries[8];
 #pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const int entry = min(done + i, count - 1) * step;
-                entries[i] = {*reinterpret_cast<const bf16_vector<Count> *>(outputs + entry * D),
-                              log_sums[entry]};
-            }
+            for (int i = 0; i < 8; i++)
+                entries[i] = mine.at<D, Count>(min(done + i, count - 1) * step, 0);
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 if (done + i < count)

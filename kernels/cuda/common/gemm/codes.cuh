@@ -53,13 +53,11 @@ __host__ __device__ constexpr uint32_t bf16_pair_of_power(int exponent)
     return uint32_t(exponent + 127) * 0x00800080;
 }
 
-/* Two e4m3 bytes of a word, exactly, as a pair of bf16. Their bits are moved into place, which leaves the exponent
- * 120 too low, for `factor` to make up. That needs none of the conversions that came with sm_89. */
+/* Two e4m3 bytes of a word as a pair of bf16, exactly so with the default factor. */
 __device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int first_byte, int second_byte,
                                               uint32_t factor = bf16_pair_of_power(120))
 {
-    const uint32_t extended = select_bytes(word, 0x8080 + first_byte * 0x11 + second_byte * 0x1100);
-    return multiply_bf16(extended << 4 & 0x87f087f0, factor);
+    return multiply_bf16(fp8_fields_as_bf16(word, first_byte, second_byte), factor);
 }
 
 /* Weights are widened to this fraction of their values, so that the multiplier of their codes stays finite. For MXFP4

@@ -198,11 +198,9 @@ void launch_split_k(cuda_device &device, const gemm_job &job)
     }
     const dim3 grid(CEIL_DIV(job.usual_segment_rows, S::TOKENS), count_pairs(job) * TILE_STRIPS,
                     job.max_segments);
-    const bool has_own_sm =
-        device.kernels == CUDA_KERNELS_SM90 && int(grid.x * grid.y * grid.z) <= device.n_sms;
     device.launch<split_k_kernel<S>>(
         {grid, 32 * job.n_cuts,
-         has_own_sm ? UNSHARED_SM_BYTES : job.n_cuts * int(sizeof(typename S::warp_shared))},
+         device.can_spread(grid) ? UNSHARED_SM_BYTES : job.n_cuts * int(sizeof(typename S::warp_shared))},
         job);
 }
 

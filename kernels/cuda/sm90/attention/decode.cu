@@ -1,7 +1,7 @@
 /* Decode attention, dense, windowed and sparse: one new token per sequence, at the speed of reading its pages.
  * There are three ways to share out the work of decode.cuh, and all give the same bits.
- * Short: with few and short rows, one kernel does everything, or all but prepare() for a run. A cluster has a row and KV head, each of its blocks
- *        a split, and they merge through shared memory.
+ * Short: with few and short rows, one kernel does everything, or all but prepare() for a run. A cluster has a row
+ *        and KV head, each of its blocks a split, and they merge through shared memory.
  * Few:   a block takes one split at a time, and a second kernel merges them.
  *        From 32 rows times KV heads on, the queries are prepared once, by a kernel of their own.
  * Many:  a block takes a whole run of splits at a time.
@@ -163,18 +163,21 @@ void launch_halves(cuda_device &device, const decode_params &p)
 template <bool Fused>
 void launch_decode(cuda_device &device, const decode_params &p)
 {
-    with_page_layout(p.cache, [&](auto dim, auto format) {
-        if constexpr (!Fused || dim <= 256)
-            p.group() <= 8 ? launch_halves<dim, Fused, format, 1>(device, p)
-                           : launch_halves<dim, Fused, format, 2>(device, p);
-    });
+    const auto launch = [&](auto dim, auto format) {
+        p.group() <= 8 ? launch_halves<dim, Fused, format, 1>(device, p)
+                       : launch_halves<dim, Fused, format, 2>(device, p);
+    };
+    if constexpr (Fused)
+        with_page_layout<PAGED_HEAD_DIMS>(p.cache, launch);
+    else
+        with_page_layout(p.cache, launch);
 }
 
 } // namespace
 
 void attend_decode(cuda_device &device, const attend_params &attend)
 {
-    launch_decode<false>(device, {attend, {}});
+    launch_decode<false>(device, {attend, {}, {}});
 }
 
 /* The rows of a run read each other's keys, which takes a kernel's end in between. */
@@ -184,15 +187,13 @@ void prepare_and_attend_decode(cuda_device &device, const prepare_params &prepar
     check_prepare(prepare);
     if (!has_many_rows(attend) && !attend.batch.runs && !prepare.queries_only &&
         is_head_dim<PAGED_HEAD_DIMS>(attend.cache.head_dim))
-        return launch_decode<true>(device, {attend, prepare});
+        return launch_decode<true>(device, {attend, prepare, {}});
 
     /* Pooling a run's keys would take a third kernel, and nothing in this step reads them. */
     prepare_params first = prepare;
-    decode_params second = {attend, {}};
-    if (attend.batch.runs && !prepare.queries_only) {
-        second.prepare.cache = prepare.cache;
+    const bool defers_pooling = attend.batch.runs && !prepare.queries_only;
+    if (defers_pooling)
         first.cache.pooled = nullptr;
-    }
     cuda_prepare(&device.base, &first);
-    launch_decode<false>(device, second);
+    launch_decode<false>(device, {attend, {}, defers_pooling ? prepare.cache : kv_cache{}});
 }

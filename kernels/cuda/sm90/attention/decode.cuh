@@ -18,6 +18,7 @@ constexpr int DECODE_WARPS = 4, DECODE_MATH_THREADS = 32 * DECODE_WARPS;
 
 struct decode_params : attend_params {
     prepare_params prepare; /* For the kernels that are fused with it. */
+    kv_cache unpooled; /* For the others: the cache, if prepare() has left the pooling of its keys to them. */
 
     __host__ __device__ int group() const
     {
@@ -88,9 +89,9 @@ __device__ __forceinline__ void load_item(decode_shared<D, Format, Halves> &shar
         }
     }
     if constexpr (!Fused && D <= 256) {
-        if (p.prepare.cache.pooled && item.begin < item.end && item.end == item.plan.n_pages &&
+        if (p.unpooled.pooled && item.begin < item.end && item.end == item.plan.n_pages &&
             ends_a_window(item.plan.position))
-            pool_windows<D, Format>(p.prepare.cache, place(p.batch, item.row), item.kv_head, lane, 32);
+            pool_windows<D, Format>(p.unpooled, place(p.batch, item.row), item.kv_head, lane, 32);
     }
 }
 
@@ -297,7 +298,7 @@ class decode_math
 
 #pragma unroll
         for (head_part<D, Format> &part : parts)
-            part.load(p.prepare, item.row, item.kv_head, group);
+            part.load(part.source(p.prepare, item.row, item.kv_head, group));
 #pragma unroll
         for (int round = 0; round < MAX_ROUNDS && round < n_rounds; round++) {
             parts[round].transform(p.prepare, shared.angles);

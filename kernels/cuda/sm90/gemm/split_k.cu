@@ -68,8 +68,7 @@ struct shape {
 };
 
 struct plan {
-    int n_cuts, cut_panels; /* Only the last cut may be shorter. */
-    int joined_panels;      /* Long blocks only: each of those cuts is two of this length. */
+    int n_cuts, cut_panels; /* Only the last cut may be shorter. A long block's two count as one. */
     int n_stages;
     /* For a mixer's input projection, whose successor has a long set-up and reads little during it. */
     bool releases_early;
@@ -220,8 +219,8 @@ struct cut_math {
     }
 
     /* A long block's cuts, each from zero. The registers have no room for the first one's sums. */
-    __device__ __forceinline__ void add_cuts(typename S::shared &shared, const gemm_params &p,
-                                             const share &mine, int cut_panels, int warpgroup)
+    __device__ __forceinline__ void add_panels_by_cuts(typename S::shared &shared, const gemm_params &p,
+                                                       const share &mine, int cut_panels, int warpgroup)
     {
 #pragma unroll 1
         for (int first = 0; first < mine.n_panels; first += cut_panels) {
@@ -409,7 +408,7 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS_PER_SM)
     const finisher<S> finish(p, mine);
     cut_math<S> math = {plan.n_stages};
     if constexpr (S::LONG)
-        math.add_cuts(shared, p, mine, plan.joined_panels, warpgroup);
+        math.add_panels_by_cuts(shared, p, mine, plan.cut_panels / 2, warpgroup);
     else
         math.add_panels(shared, p, mine, warpgroup);
 
@@ -428,7 +427,7 @@ void launch_shaped(cuda_device &device, const gemm_params &p, plan plan)
     const int n_ranks = plan.n_cuts / S::CUTS_HERE;
     const dim3 grid(n_ranks, CEIL_DIV(p.n_rows, S::TOKENS),
                     CEIL_DIV(p.w.n, S::BLOCKS * WEIGHT_TILE) * S::CUTS_HERE);
-    const bool has_own_sm = n_ranks <= 2 && int(grid.x * grid.y * grid.z) <= device.n_sms;
+    const bool has_own_sm = n_ranks <= 2 && device.can_spread(grid);
     /* A feed-forward's long GEMMs follow only norms, so they need leave no room for the kernels beside them. */
     const bool fills_sm = has_own_sm && (S::BLOCKS == 2 || S::NARROW) && plan.cut_panels >= 2 * S::MAX_STAGES;
     const int room = S::BLOCKS_PER_SM == 1 || fills_sm ? MAX_SHARED_BYTES : UNSHARED_SM_BYTES - 1024;
@@ -448,14 +447,14 @@ plan plan_cuts(int n_tiles, int n_panels)
     const int fewest = n_tiles > 2 * FULL_CHIP_SMS && n_panels >= LONG_PANELS ? 2 : 1;
     const int n_filling = MIN(FULL_CHIP_SMS / n_tiles, n_panels / MIN_PANELS);
     const int n_cuts = n_filling >= MAX_CUTS ? MAX_CUTS : n_filling >= 2 ? 2 : fewest;
-    return {n_cuts, CEIL_DIV(n_panels, n_cuts), 0, 0, false};
+    return {n_cuts, CEIL_DIV(n_panels, n_cuts), 0, false};
 }
 
 /* Tiles of 64 tokens while they make one wave, and otherwise of 128. */
 template <bool Fp8>
 void launch_long(cuda_device &device, const gemm_params &p, const plan &cuts)
 {
-    const plan plan = {cuts.n_cuts / 2, 2 * cuts.cut_panels, cuts.cut_panels, 0, false};
+    const plan plan = {cuts.n_cuts / 2, 2 * cuts.cut_panels, 0, false};
     if (plan.n_cuts * CEIL_DIV(p.n_rows, 64) * CEIL_DIV(p.w.n, WEIGHT_TILE) <= device.n_sms)
         launch_shaped<shape<Fp8, 1, 64, LONG_BLOCK, GLU_SILU>>(device, p, plan);
     else
