@@ -249,6 +249,8 @@ def speculate_cases(tiny: bool) -> Iterator[Case]:
     for length in [512] if tiny else [1024, 131072]:
         ours, baseline = partial(speculate.rows, length), partial(speculate.rows_step_s, 1, length)
         yield Case(f"speculate/rows/8x{length}", "ms", ours, baseline, UNSPECULATED)
+    length = 1024 if tiny else 4096
+    yield Case(f"speculate/replay/{length}", "ms", partial(speculate.replay, length))
     for name in speculate.DRAFTED:
         ours, baseline = partial(speculate.with_draft, name), partial(speculate.plain_token_s, name)
         yield Case(f"speculate/{name}", "ms", ours, baseline, UNSPECULATED)

@@ -5,6 +5,7 @@ import random
 import tempfile
 import time
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,22 @@ def rows_step_s(n_rows: int, length: int, harness: Harness) -> float:
 
 def rows(length: int, harness: Harness) -> Figures:
     return Figures(rows_step_s(8, length, harness))
+
+
+# Replay
+
+
+def replay(length: int, harness: Harness) -> Figures:
+    """Two answers fill the pool at this length. One is preempted, and goes on once the other has ended."""
+    n_tokens = length * 3 // 2
+    flags = ["--kv-cache-tokens", str(2 * length), "--max-model-len", str(2 * length)]
+    requests = [serve.request([1], n_tokens, logit_bias={"7": 100}, priority=p) for p in range(2)]
+    with serve.serving(harness, 2 * length, flags=flags) as (daemon, _):
+        urgent, preempted = serve.send(daemon, requests, n_tokens)
+        if daemon.metric("vllm:num_preemptions_total") != 1:
+            raise WrongResultError("there was not one preemption")
+    n_replayed = bisect_right(preempted, urgent[-1])
+    return Figures(preempted[n_replayed] - urgent[-1], notes=[f"{n_replayed} tokens were replayed"])
 
 
 # What the default costs where it gains nothing
