@@ -7,6 +7,7 @@ struct embedding {
     struct embedding_config config;
     struct projection table, head_table;
     bool has_one_table;
+    const char *stored_head; /* The module that the head's rows come from. */
 };
 
 struct head {
@@ -44,17 +45,18 @@ static void plan_weights(struct sublayer *sublayer, struct weight_plan *plan)
     const bool has_table = is_stored(plan, config->module);
     const int32_t n_tokens = config->vocab_size, n_logits = config->n_logits ? config->n_logits : n_tokens;
     embedding->has_one_table = config->tied && !config->lender && !(has_head && has_table);
+    embedding->stored_head = embedding->has_one_table && !has_head ? config->module : config->head_module;
     if (embedding->has_one_table) {
-        plan_table(plan, &embedding->table, config, has_head ? config->head_module : config->module, n_tokens,
-                   head_deviation, PRECISION_WIDE);
+        plan_table(plan, &embedding->table, config, embedding->stored_head, n_tokens, head_deviation,
+                   PRECISION_WIDE);
         return;
     }
     if (!config->lender || has_table)
         plan_table(plan, &embedding->table, config, config->module, n_tokens, 1 / config->scale,
                    PRECISION_WIDE);
-    if (!config->lender || has_head || n_logits != n_tokens)
+    if (!config->lender || has_head || config->has_own_head || n_logits != n_tokens)
         plan_table(plan, &embedding->head_table, config, config->head_module, n_logits, head_deviation,
-                   PRECISION_WIDE_OR_4BIT);
+                   config->lender ? PRECISION_BY_FLAG : PRECISION_WIDE_OR_4BIT);
 }
 
 /* The embedding that has this one of the tables. */
@@ -85,11 +87,10 @@ static void predict(const struct sublayer *sublayer, const struct pass *pass)
     const struct embedding_config *config = &embedding->config;
     struct device *device = pass->device;
 
-    struct norm_params norm = pass->input;
-    norm.out_scale = config->logit_scale;
-    device->core->norm(device, &norm);
-    project(pass, embedding->has_one_table ? &embedding->table : &embedding->head_table, GEMM_PLAIN, norm.out,
-            pass->out);
+    const struct projection *table = embedding->has_one_table ? &embedding->table : &embedding->head_table;
+    struct pass scaled = *pass;
+    scaled.input.out_scale = config->logit_scale;
+    project(pass, table, GEMM_PLAIN, normalise_for(&scaled, table), pass->out);
     if (config->logit_cap > 0) {
         const struct soft_cap_params cap = {
             .logits = pass->out,
@@ -115,6 +116,14 @@ void embedding_borrow(struct sublayer *embedding, const struct sublayer *lender)
     struct embedding_config *config = &((struct embedding *)embedding)->config;
     config->module = config->head_module = NULL;
     config->lender = lender;
+}
+
+void embedding_copy_head(struct sublayer *embedding)
+{
+    struct embedding_config *config = &((struct embedding *)embedding)->config;
+    const struct embedding *lender = (const struct embedding *)config->lender;
+    config->has_own_head = !is_4bit(lender->head_table.w.format);
+    config->head_module = config->has_own_head ? lender->stored_head : NULL;
 }
 
 struct sublayer *head_new(const struct sublayer *embedding)

@@ -1,5 +1,5 @@
 /* embedding: the two ends of a decoder. The embedding starts the residual stream from the tokens, and the head
- * turns it into logits. Neither table is ever quantised. */
+ * turns it into logits. Only a draft's head is ever quantised. */
 #pragma once
 #include "backends/backend.h"
 
@@ -16,12 +16,16 @@ struct embedding_config {
     /* A draft uses another model's embedding for each table that its checkpoint lacks, and may have fewer logits. */
     const struct sublayer *lender;
     int32_t n_logits;
+    bool has_own_head; /* Whatever the checkpoint has: random weights have none. */
 };
 
 struct sublayer *embedding_new(const struct embedding_config *config);
 
 /* Makes it use the lender for both tables. */
 void embedding_borrow(struct sublayer *embedding, const struct sublayer *lender);
+
+/* Makes a borrower in the same checkpoint load the head again, to quantise it, unless the lender's is 4-bit. */
+void embedding_copy_head(struct sublayer *embedding);
 
 /* The embedding holds both tables, and must outlive the head. */
 struct sublayer *head_new(const struct sublayer *embedding);

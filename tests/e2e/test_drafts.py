@@ -118,8 +118,8 @@ def test_a_prompt_that_is_cut_by_layers_gives_its_draft_the_same_taps(serve, tmp
     assert trace.read_text().splitlines() == 2 * alone.splitlines()
 
 
-def save_with_head(folder):
-    model = build_model("qwen3.5-flat", tie_word_embeddings=False)
+def save_with_head(folder, tied=False):
+    model = build_model("qwen3.5-flat", tie_word_embeddings=tied)
     head = drafts.Head(
         model, build_model("qwen3.5-flat", num_hidden_layers=1, layer_types=["full_attention"])
     )
@@ -130,6 +130,11 @@ def save_with_head(folder):
 
 def test_a_checkpoints_own_head_is_used_by_default(serve, tmp_path):
     check_draft(serve, tmp_path, tmp_path, save_with_head(tmp_path), {})
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_fp8_models_head_guesses_with_a_copy_of_its_table(serve, tmp_path, tied):
+    check_draft(serve, tmp_path, tmp_path, save_with_head(tmp_path, tied), {}, "fp8", 0.5)
 
 
 def test_a_damaged_head_is_left_out_unless_it_is_asked_for(serve, tmp_path):

@@ -190,10 +190,10 @@ static void choose_formats(struct loader *loader)
     }
 }
 
-static const char *commonest_format(const struct loader *loader)
+static void note_commonest_format(struct model_weights *out, const struct loader *loader)
 {
     int64_t counts[N_WEIGHT_FORMATS][2] = {0}, most = 0;
-    const char *name = weight_format_traits(WEIGHTS_F32)->name; /* Arrays, if there is nothing else. */
+    out->format = weight_format_traits(WEIGHTS_F32)->name; /* Arrays, if there is nothing else. */
     for (size_t i = 0; i < loader->n_matrices; i++) {
         const struct projection *projection = loader->matrices[i].out;
         const enum weight_format format = projection->w.format;
@@ -202,10 +202,10 @@ static const char *commonest_format(const struct loader *loader)
             counts[format][widened] += (int64_t)projection->w.n * projection->w.k;
         if (counts[format][widened] > most) {
             most = counts[format][widened];
-            name = widened ? "FP8 weights only" : weight_format_traits(format)->name;
+            out->format = widened ? "FP8 weights only" : weight_format_traits(format)->name;
+            out->is_fp8 = format == WEIGHTS_FP8;
         }
     }
-    return name;
 }
 
 /* Placing. With an arena that has no memory, these only measure. */
@@ -348,7 +348,7 @@ static int carry_out(struct model_weights *out, struct loader *loader, const str
     if (err->code)
         return error_status(err);
     choose_formats(loader);
-    out->format = commonest_format(loader);
+    note_commonest_format(out, loader);
     if (loader->lacks_4bit)
         log_warning("%s has no 4-bit kernels, so these weights are widened to %s and take %.1f GiB",
                     loader->device->name, out->format, place(loader, NULL) / 0x1p30);

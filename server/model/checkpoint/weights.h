@@ -9,6 +9,7 @@ struct model_weights {
     int64_t n_parameters;
     bool has_draft_head; /* The checkpoint has one. */
     const char *format;  /* For the log: the one that most of the layers' parameters have. */
+    bool is_fp8;         /* Of that format. */
 };
 
 /* Stores the weights' addresses in the config's sublayers and norms, and returns with the device idle.

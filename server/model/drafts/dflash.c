@@ -19,7 +19,7 @@ struct dflash {
 
 struct buffers {
     struct activations features;
-    struct activations embedded, input, bias; /* The Markov head's, or all zero. */
+    struct activations embedded, rounded, input, bias; /* The Markov head's, or all zero. */
 };
 
 /* Reading */
@@ -70,7 +70,8 @@ static void read_dflash(struct draft *draft, const struct fields *config, const 
     if (is_architecture(config, "Gemma") || is_architecture(config, "Ministral"))
         fields_fail(config, "only drafts with Qwen3's layers are supported");
 
-    const struct decoder decoder = tapped_decoder_read(draft, config, &layers, options, true);
+    struct decoder decoder = tapped_decoder_read(draft, config, &layers, options, true);
+    decoder.embedding.has_own_head = is_dspark && options->dummy_weights;
     for (int32_t i = 0; i < decoder.n_layers; i++) {
         struct sublayer *mixer =
             decoder_attention(&decoder, &decoder.attention, decoder_window(&decoder, i, false));
@@ -100,7 +101,7 @@ static void plan_weights(struct draft *draft, struct weight_plan *plan)
         return;
     plan_matrix(plan, &markov->in, markov->rank, PRECISION_WIDE);
     plan_rows(plan, (struct stored_rows){"markov_head.markov_w1", .n_rows = draft->form.n_embedded});
-    plan_matrix(plan, &markov->out, markov->rank, PRECISION_WIDE);
+    plan_matrix(plan, &markov->out, markov->rank, PRECISION_BY_FLAG);
     plan_rows(plan, (struct stored_rows){"markov_head.markov_w2", .n_rows = body->vocab_size});
 }
 
@@ -117,6 +118,7 @@ static struct buffers lay_out(struct arena *arena, const struct dflash *dflash,
         return buffers;
     buffers.embedded = (struct activations){
         .data = arena_take(arena, sizeof(float) * n_seqs * rank), .type = DTYPE_F32, .stride = rank};
+    buffers.rounded = take_gemm_input(arena, n_seqs, rank);
     buffers.input = take_gemm_input(arena, n_seqs, rank);
     buffers.bias = take_rows(arena, n_seqs, body->vocab_size, DTYPE_F32);
     return buffers;
@@ -166,7 +168,7 @@ static void run_blocks(const struct draft *draft, const struct draft_rows *rows)
     model_logits(&draft->body, ROWS_DECODE, NULL, rows->batch->n_rows);
 }
 
-static void run_markov_head(const struct markov_head *markov, const struct pass *pass,
+static void run_markov_head(const struct markov_head *markov, struct pass *pass,
                             const struct buffers *buffers)
 {
     const struct embed_params embed = {
@@ -177,14 +179,16 @@ static void run_markov_head(const struct markov_head *markov, const struct pass 
         .scale = 1,
     };
     pass->device->core->embed(pass->device, &embed);
-    draft_copy_rows(pass, buffers->input, NULL, buffers->embedded, NULL, markov->rank);
-    project(pass, &markov->out, GEMM_PLAIN, buffers->input, buffers->bias);
+    draft_copy_rows(pass, buffers->rounded, NULL, buffers->embedded, NULL, markov->rank);
+    pass->given_input = buffers->rounded;
+    pass->input.out = buffers->input;
+    project(pass, &markov->out, GEMM_PLAIN, normalise_for(pass, &markov->out), buffers->bias);
 }
 
 static struct activations predict(const struct draft *draft, const struct draft_rows *rows)
 {
     const struct markov_head *markov = &((const struct dflash *)draft)->markov;
-    const struct pass pass = draft_start_pass(draft, rows);
+    struct pass pass = draft_start_pass(draft, rows);
     const struct buffers buffers = buffers_of(draft);
     if (markov->rank > 0)
         run_markov_head(markov, &pass, &buffers);

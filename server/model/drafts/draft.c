@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "backends/embedding.h"
 #include "server/model/checkpoint/files.h"
 #include "server/model/drafts/vocabulary.h"
 
@@ -95,6 +96,11 @@ int draft_load(struct draft *draft, enum quantization quantization, struct error
     struct model *body = &draft->body;
     body->config.plan_more = plan_own_weights;
     body->config.plan_context = draft;
+    /* The model's head is most of what an MTP guess reads. A 4-bit model's card may have no room for a copy. */
+    if (draft->method == &mtp_method && draft->target->weights.is_fp8) {
+        embedding_copy_head(body->config.architecture.embedding);
+        quantization = QUANTIZATION_FP8;
+    }
     if (model_weights_load(&body->weights, draft->folder, &body->config, quantization, body->device, err) < 0)
         return error_status(err);
     const int32_t n_columns = body->config.architecture.vocab_size,

@@ -117,9 +117,13 @@ static struct activations predict(const struct draft *draft, const struct draft_
     join(eagle, &pass);
     draft_run_layers(draft, &pass, false);
     const struct activations logits = model_logits(&draft->body, ROWS_DECODE, NULL, n_rows);
-    draft_copy_rows(&pass, buffers.latest, rows->links,
-                    eagle->feeds_back_normed ? draft->body.buffers.normed : draft_residual(draft), NULL,
-                    width_of(draft));
+    struct activations feature = draft_residual(draft);
+    if (eagle->feeds_back_normed) { /* The head's own input may be FP8. */
+        draft_normalise(&pass, buffers.features, feature.data, &draft->body.config.architecture.head.norm,
+                        width_of(draft));
+        feature = buffers.features;
+    }
+    draft_copy_rows(&pass, buffers.latest, rows->links, feature, NULL, width_of(draft));
     return draft_gather_logits(draft, logits, NULL, (struct activations){0}, n_rows);
 }
 
