@@ -99,7 +99,7 @@ if nvcc.found()
 
   # meson's own CUDA support would link every program with nvcc, and turn optimisation off in debug builds.
   nvcc_args = [
-    '-std=c++17', '-O2', '-lineinfo', '-Xcompiler=-fPIC,-fno-strict-aliasing,-Wall,-Wextra',
+    '-std=c++17', '-O2', get_option('debug') ? '-lineinfo' : [], '-Xcompiler=-fPIC,-fno-strict-aliasing,-Wall,-Wextra',
     '-I' + meson.project_source_root(), has_sm80 ? [] : '-DWITHOUT_SM80', has_sm90 ? [] : '-DWITHOUT_SM90',
     get_option('werror') ? ['-Werror=all-warnings', '-Xcompiler=-Werror'] : [],
   ]

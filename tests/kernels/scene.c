@@ -211,10 +211,9 @@ struct step step_new(const struct scene *scene, enum row_kind kind, const struct
     struct step step = {.scene = scene, .batch = scene->prepare.batch};
     struct batch *batch = &step.batch;
     batch->kind = kind;
-    batch->n_seqs = n_spans;
     batch->max_len = scene->layer.max_len;
     for (const struct span *span = spans; span < spans + n_spans; span++) {
-        assert(kind == ROWS_DECODE ? span->n_rows == 1 : span->first % PAGE_TOKENS == 0);
+        assert(span->first % PAGE_TOKENS <= (kind == ROWS_DECODE ? PAGE_TOKENS - span->n_rows : 0));
         batch->n_rows += span->n_rows;
         batch->max_len = MAX(batch->max_len, span->first + span->n_rows);
     }
@@ -222,21 +221,28 @@ struct step step_new(const struct scene *scene, enum row_kind kind, const struct
         batch->page_table = free_pages_behind_windows(scene, spans, n_spans);
     step.score_stride = ROUND_UP(CEIL_DIV(batch->max_len, PAGE_TOKENS), 64);
 
-    const size_t n_words = 3 * (size_t)n_spans + 1 + 2 * (size_t)batch->n_rows;
-    int32_t *cu_seqlens = HOST_ARRAY(int32_t, n_words), *cache_lens = cu_seqlens + n_spans + 1;
-    int32_t *slots = cache_lens + n_spans, *row_slots = slots + n_spans;
+    const size_t n_seqs = batch->n_seqs = kind == ROWS_DECODE ? batch->n_rows : n_spans;
+    const size_t n_words = 3 * n_seqs + 1 + 2 * (size_t)batch->n_rows;
+    int32_t *cu_seqlens = HOST_ARRAY(int32_t, n_words), *cache_lens = cu_seqlens + n_seqs + 1;
+    int32_t *slots = cache_lens + n_seqs, *row_slots = slots + n_seqs;
+    struct decode_run *runs = HOST_ARRAY(struct decode_run, batch->n_rows);
     step.positions = row_slots + batch->n_rows;
     step.seqs = HOST_ARRAY(int32_t, batch->n_rows);
-    for (int32_t s = 0, row = 0; s < n_spans; s++) {
-        cache_lens[s] = spans[s].first;
-        slots[s] = scene->slots[spans[s].seq == PADDING ? scene->n_seqs : spans[s].seq];
+    for (int32_t s = 0, seq = -1, row = 0; s < n_spans; s++) {
         for (int32_t i = 0; i < spans[s].n_rows; i++, row++) {
-            row_slots[row] = slots[s];
+            row_slots[row] = scene->slots[spans[s].seq == PADDING ? scene->n_seqs : spans[s].seq];
             step.positions[row] = spans[s].first + i;
             step.seqs[row] = spans[s].seq;
+            runs[row] = (struct decode_run){row - i, spans[s].n_rows, 0, 0};
+            if (i == 0 || kind == ROWS_DECODE) {
+                cache_lens[++seq] = step.positions[row];
+                slots[seq] = row_slots[row];
+            }
+            cu_seqlens[seq + 1] = row + 1;
         }
-        cu_seqlens[s + 1] = row;
     }
+    if (kind == ROWS_DECODE && batch->n_rows > n_spans)
+        batch->runs = to_device("runs", runs, batch->n_rows * sizeof *runs);
     const int32_t *words = to_device("the batch", cu_seqlens, n_words * sizeof *words);
     batch->cu_seqlens = words;
     batch->cache_lens = words + (cache_lens - cu_seqlens);

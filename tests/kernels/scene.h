@@ -39,7 +39,7 @@ struct scene {
 
 enum { PADDING = -1 };
 
-/* Rows for the positions [first, first + n_rows) of a sequence, or one PADDING row. */
+/* Rows for the positions [first, first + n_rows) of a sequence, or one PADDING row. Decode rows are a run. */
 struct span {
     int32_t seq, first, n_rows;
 };

@@ -3,13 +3,13 @@
 #include "kernels/numeric.h"
 #include "tests/kernels/scene.h"
 
-enum { MAX_SPANS = 300, LONG_LIMIT = 40000 };
+enum { MAX_SPANS = 300, LONG_LIMIT = 40000, N_DECODE_ROWS = 7 };
 
 struct invariance_case {
     enum case_size size;
     struct layer layer;
     int32_t n_cached; /* Tokens before the watched ones. */
-    int32_t n_rows;   /* Watched prefill rows. Two decode rows follow. */
+    int32_t n_rows;   /* Watched prefill rows. The decode rows follow. */
     int32_t n_others, other_length;
 };
 
@@ -22,9 +22,9 @@ struct trace {
 static struct trace trace_new(const struct invariance_case *c)
 {
     const struct layer *layer = &c->layer;
-    const int32_t n_blocks = (c->n_cached + c->n_rows) / PAGE_TOKENS + 1;
+    const int32_t n_blocks = (c->n_cached + c->n_rows + N_DECODE_ROWS) / PAGE_TOKENS + 1;
     const int32_t width = layer->n_kv_heads * (layer->group * layer->head_dim + 2 * n_blocks);
-    return (struct trace){HOST_ARRAY(float, (size_t)(c->n_rows + 2) * width), width, c->n_cached};
+    return (struct trace){HOST_ARRAY(float, (size_t)(c->n_rows + N_DECODE_ROWS) * width), width, c->n_cached};
 }
 
 static void run_step(const struct trace *trace, const struct scene *scene, enum row_kind kind,
@@ -84,12 +84,14 @@ static struct trace run_batched(const struct invariance_case *c, struct layer la
                                      {0, first, MIN(end - first, i * PAGE_TOKENS)}};
         run_step(&trace, scene, ROWS_PREFILL, spans, ARRAY_LEN(spans));
     }
-    /* One decode step with everybody, and one with a few. */
-    for (int32_t position = end; position < lengths[0]; position++) {
+    /* One decode step with everybody, one with a few, and the rest as a run in each page. */
+    for (int32_t position = end, n_rows; position < lengths[0]; position += n_rows) {
+        n_rows = position < end + 2 ? 1 : MIN(lengths[0] - position, PAGE_TOKENS - position % PAGE_TOKENS);
         struct span spans[MAX_SPANS];
         int32_t n = 0;
         for (int32_t seq = position == end ? c->n_others : 1; seq >= 0; seq--)
-            spans[n++] = (struct span){seq, seq == 0 ? position : lengths[seq] - 1, 1};
+            spans[n++] =
+                seq == 0 ? (struct span){0, position, n_rows} : (struct span){seq, lengths[seq] - 1, 1};
         spans[n++] = (struct span){PADDING, 0, 1};
         run_step(&trace, scene, ROWS_DECODE, spans, n);
     }
@@ -101,12 +103,12 @@ static void test_invariance(const struct invariance_case *c, enum sparse_order o
     struct layer layer = c->layer;
     layer.order = order;
     int32_t *lengths = HOST_ARRAY(int32_t, 1 + c->n_others);
-    lengths[0] = c->n_cached + c->n_rows + 2;
+    lengths[0] = c->n_cached + c->n_rows + N_DECODE_ROWS;
     for (int32_t seq = 1; seq <= c->n_others; seq++)
         lengths[seq] = seq == 1 ? c->other_length : 2 + random_below(MIN(c->other_length, 2000));
 
     const struct trace alone = run_alone(c, &layer, lengths), batched = run_batched(c, layer, lengths);
-    for (size_t row = 0; row < (size_t)c->n_rows + 2; row++)
+    for (size_t row = 0; row < (size_t)c->n_rows + N_DECODE_ROWS; row++)
         expect_same_row(row < (size_t)c->n_rows ? "prefill: (scores, chosen, out) by position"
                                                 : "decode: (scores, chosen, out) by position",
                         c->n_cached + row, batched.values + row * alone.width,

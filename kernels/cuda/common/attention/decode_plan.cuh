@@ -65,13 +65,14 @@ struct row_plan {
     }
 };
 
-/* Pages [begin, end) of a row's plan. */
+/* Pages [begin, end) of a row's plan, for n_rows rows from that one on. */
 struct decode_item {
     row_plan plan;
-    int row, kv_head, index, begin, end;
+    int row, n_rows, kv_head, index, begin, end;
 
-    __device__ decode_item(const attend_params &p, int of_row, int of_kv_head, int item_index)
-        : plan(p, of_row), row(of_row), kv_head(of_kv_head), index(item_index),
+    __device__ decode_item(const attend_params &p, int of_row, int of_kv_head, int item_index,
+                           int n_packed = 1)
+        : plan(p, of_row), row(of_row), n_rows(n_packed), kv_head(of_kv_head), index(item_index),
           begin(index * plan.item_pages()), end(min(begin + plan.item_pages(), plan.n_pages))
     {
     }
@@ -84,17 +85,25 @@ __device__ __forceinline__ int64_t first_entry(const attend_params &p, int row, 
            (p.n_heads / p.cache.n_kv_heads);
 }
 
-template <typename Visit>
+/* With Packed, the rows of a decode_run share items, as many as have MAX_GQA_GROUP heads. They must have one plan. */
+template <bool Packed = false, typename Visit>
 __device__ __forceinline__ void for_each_item(const attend_params &p, const Visit &visit)
 {
     const int n_kv_heads = p.cache.n_kv_heads;
+    const auto rows_led_by = [&](int row) {
+        if (!Packed)
+            return 1;
+        const int most = MAX_GQA_GROUP * n_kv_heads / p.n_heads, place = row - p.batch.runs[row].first_row;
+        return place % most == 0 ? min(most, p.batch.runs[row].n_rows - place) : 0;
+    };
     const auto count = [&](int row) {
         const row_plan plan(p, row);
-        return (plan.by_runs ? plan.n_runs : plan.n_splits) * n_kv_heads;
+        return rows_led_by(row) > 0 ? (plan.by_runs ? plan.n_runs : plan.n_splits) * n_kv_heads : 0;
     };
     work_cursor work;
     for (int item = int(blockIdx.x); work.seek(item, p.batch.n_rows, count); item += int(gridDim.x))
-        visit(decode_item(p, work.seq, work.index % n_kv_heads, work.index / n_kv_heads));
+        visit(decode_item(p, work.seq, work.index % n_kv_heads, work.index / n_kv_heads,
+                          rows_led_by(work.seq)));
 }
 
 __device__ __forceinline__ uint4 load_gates(const attend_params &p, int row, int column, bool valid)

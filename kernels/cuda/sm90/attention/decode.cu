@@ -25,7 +25,7 @@ __device__ __forceinline__ decode_shared<D, Format, Halves> &set_up_ring()
     return shared;
 }
 
-template <int D, bool Fused, kv_format Format, int Halves>
+template <int D, bool Fused, kv_format Format, int Halves, bool Packed>
 __global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BLOCKS_PER_SM))
     decode_kernel(const __grid_constant__ decode_params p, const partials out)
 {
@@ -35,10 +35,11 @@ __global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BL
     const int warp = warp_index();
     if (warp == DECODE_WARPS) {
         ring_cursor at;
-        return for_each_item(p, [&](const decode_item &item) { load_item<Fused>(shared, at, p, item); });
+        return for_each_item<Packed>(p,
+                                     [&](const decode_item &item) { load_item<Fused>(shared, at, p, item); });
     }
-    decode_math<D, Fused, Format, Halves> math(shared, warp);
-    for_each_item(p, [&](const decode_item &item) {
+    decode_math<D, Fused, Format, Halves, Packed> math(shared, warp);
+    for_each_item<Packed>(p, [&](const decode_item &item) {
         math.begin(p, item);
         partial<D / 16> result[2] = {};
         if constexpr (Fused) {
@@ -56,7 +57,8 @@ __global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BL
                 result[half] = run[half].rounded();
         }
         const int64_t entry = first_entry(p, item.row, item.kv_head, item.index);
-        math.store({out.outputs + entry * D, out.log_sums + entry}, result, p.group());
+        math.store({out.outputs + entry * D, out.log_sums + entry}, result, p, item,
+                   int(first_entry(p, 1, 0, 0)));
         math.end(p, item);
     });
 }
@@ -111,7 +113,7 @@ __global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BL
         gates = load_gates(p, item.row, out_column, column < width);
         math.attend_split(result, item.plan, item.begin);
         sync_math_warps();
-        math.store({shared.heads[0], shared.log_sums}, result, p.group());
+        math.store({shared.heads[0], shared.log_sums}, result, p, item);
         math.end(p, item);
     } else {
         grid_wait();
@@ -127,7 +129,7 @@ __global__ void __launch_bounds__(THREADS, (decode_shared<D, Format, Halves>::BL
     cluster_sync_relaxed();
 }
 
-template <int D, bool Fused, kv_format Format, int Halves>
+template <int D, bool Fused, kv_format Format, int Halves, bool Packed = false>
 void launch_splits(cuda_device &device, const decode_params &p)
 {
     static_assert(sizeof(decode_shared<D, Format, Halves>) <=
@@ -135,7 +137,7 @@ void launch_splits(cuda_device &device, const decode_params &p)
     const partials splits = take_splits(p);
     const dim3 grid(
         MIN(most_decode_items(p), device.n_sms * (decode_shared<D, Format, Halves>::BLOCKS_PER_SM)));
-    device.launch<decode_kernel<D, Fused, Format, Halves>>(
+    device.launch<decode_kernel<D, Fused, Format, Halves, Packed>>(
         {grid, THREADS, sizeof(decode_shared<D, Format, Halves>)}, p, splits);
     merge_splits(device, p, splits);
 }
@@ -148,6 +150,12 @@ bool fits_clusters(const decode_params &p)
     return is_short && !has_many_rows(p) && !p.chosen && p.group() * p.cache.head_dim % FP8_BLOCK == 0;
 }
 
+/* A window or a choice gives each row its own pages, and pooling is done by each row's own last item. */
+bool can_pack_runs(const decode_params &p)
+{
+    return p.batch.runs && !p.window && !p.chosen && !p.unpooled.pooled;
+}
+
 template <int D, bool Fused, kv_format Format, int Halves>
 void launch_halves(cuda_device &device, const decode_params &p)
 {
@@ -156,6 +164,10 @@ void launch_halves(cuda_device &device, const decode_params &p)
         if (fits_clusters(p))
             return device.launch<short_kernel<D, Fused, Format, Halves>>(
                 {clusters, THREADS, sizeof(decode_shared<D, Format, Halves>), SHORT_ROW_SPLITS}, p);
+        if constexpr (!Fused && Halves == 1) {
+            if (can_pack_runs(p))
+                return launch_splits<D, false, Format, 2, true>(device, p);
+        }
     }
     launch_splits<D, Fused, Format, Halves>(device, p);
 }

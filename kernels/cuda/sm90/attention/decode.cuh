@@ -4,6 +4,7 @@
  *        A group of up to 8 heads fills only one of the rows' two Halves, and the other's softmax is left out.
  *        A head of 512 would not leave its queries room in the registers, so there each warp takes a quarter of
  *        the head through all the keys, and they add up their logits.
+ * Packed: the rows of a run see the same pages, so several small groups fill the 16 rows and share the loads.
  * FP8:   codes are widened in registers. K's scales go into the logits, and V's into the weights.
  * Fused: a block can prepare its own queries. The one with the last page then appends the new token, both to the
  *        cache and to its copy in the ring, so that no page has to wait for the QKV projection. Heads of 512
@@ -131,7 +132,7 @@ __device__ __forceinline__ void share_logits(float (&s)[32], logit_exchange<D, H
 }
 
 /* A thread of the math warps. All of them call each method. */
-template <int D, bool Fused, kv_format Format, int Halves>
+template <int D, bool Fused, kv_format Format, int Halves, bool Packed = false>
 class decode_math
 {
   public:
@@ -150,10 +151,16 @@ class decode_math
         if constexpr (Fused) {
             prepare(p, item);
         } else {
-            grid_wait();
             const int64_t entry = int64_t(item.row) * p.n_heads + item.kv_head * p.group();
-            const int first = warp % HEAD_PARTS<D> * PART;
-            load_group(q, static_cast<const uint16_t *>(p.q) + entry * D + first, p.group(), D);
+            const uint16_t *heads =
+                static_cast<const uint16_t *>(p.q) + entry * D + warp % HEAD_PARTS<D> * PART;
+#pragma unroll
+            for (int half = 0; Packed && half < 2; half++)
+                last_keys[half] = p.batch.positions[item.row + row_of(half, p, item)] % PAGE_TOKENS;
+            grid_wait();
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                load_fragment_row(q, half, heads + head_of(half, p, item, p.n_heads) * D);
         }
         if constexpr (Format == KV_FP8)
             boost_queries(q);
@@ -163,7 +170,8 @@ class decode_math
     /* The split that starts with page `first` of the plan. */
     __device__ void attend_split(result &out, const row_plan &plan, int first)
     {
-        const int first_key = plan.first_key % PAGE_TOKENS, last_key = plan.position % PAGE_TOKENS;
+        const int first_key = plan.first_key % PAGE_TOKENS;
+        const int last_key = Packed ? last_keys[1] : plan.position % PAGE_TOKENS;
         float o[D / 8] = {};
         online_softmax softmax;
         for (int index = first; index < min(first + plan.split_pages, plan.n_pages); index++) {
@@ -184,7 +192,7 @@ class decode_math
                 mask_gap(s, 1, 0, first_key);
             }
             if (is_last) {
-                mask_row<0, 32>(s, 0, last_key);
+                mask_row<0, 32>(s, 0, Packed ? last_keys[0] : last_key);
                 mask_row<0, 32>(s, 1, last_key);
             }
             softmax.step<D, Halves>(s);
@@ -203,15 +211,17 @@ class decode_math
         }
     }
 
-    /* `to` has an entry for each head of the group. */
-    __device__ void store(const partials &to, const result &from, int group) const
+    /* `to` has an entry for each head of the group, and those of the next row lie row_stride further on. */
+    __device__ void store(const partials &to, const result &from, const decode_params &p,
+                          const decode_item &item, int row_stride = 0) const
     {
         const int lane = lane_index(), column = kv_column(warp * D / DECODE_WARPS + lane % 4 * 2);
 #pragma unroll
         for (int half = 0; half < Halves; half++) {
-            const int head = lane / 4 + 8 * half;
+            const int head = Packed ? head_of(half, p, item, row_stride) : lane / 4 + 8 * half;
+            const bool is_live = lane / 4 + 8 * half < item.n_rows * p.group();
 #pragma unroll
-            for (int j = 0; j < VECTORS && head < group; j++) {
+            for (int j = 0; j < VECTORS && is_live; j++) {
                 bf16_vector<VECTOR_COLUMNS> vector;
 #pragma unroll
                 for (int i = 0; i < VECTOR_COLUMNS / 2; i++)
@@ -219,7 +229,7 @@ class decode_math
                 *reinterpret_cast<bf16_vector<VECTOR_COLUMNS> *>(to.outputs + head * D + column + 32 * j) =
                     vector;
             }
-            if (head < group && column == 0)
+            if (is_live && column == 0)
                 to.log_sums[head] = from[half].log_sum;
         }
     }
@@ -236,14 +246,28 @@ class decode_math
 
   private:
     static constexpr int PART = D / HEAD_PARTS<D>;
-    static_assert(!Fused || PART == D);
+    static_assert((!Fused || PART == D) && (!Packed || (!Fused && Halves == 2)));
 
     decode_shared<D, Format, Halves> &shared;
     const int warp;
     ring_cursor at;
     int turn = 0; /* Pages use the two buffers of logits by turns, which saves a barrier. */
     uint32_t q[PART / 16][4];
-    uint4 appended; /* The thread's vector of the new key and value. */
+    uint4 appended;   /* The thread's vector of the new key and value. */
+    int last_keys[2]; /* Packed only: those of the lane's two heads, in the last page. */
+
+    /* Which of the item's rows one of the lane's heads belongs to. Past the item's heads, the last one repeats. */
+    __device__ static int row_of(int half, const decode_params &p, const decode_item &item)
+    {
+        return Packed ? min((lane_index() / 4 + 8 * half) / p.group(), item.n_rows - 1) : 0;
+    }
+
+    /* That head's place, where each row's group starts row_stride after the one before. */
+    __device__ static int head_of(int half, const decode_params &p, const decode_item &item, int row_stride)
+    {
+        const int row = row_of(half, p, item);
+        return row * row_stride + min(lane_index() / 4 + 8 * half - row * p.group(), p.group() - 1);
+    }
 
     __device__ ring_cursor take_slot()
     {
