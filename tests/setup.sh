@@ -30,6 +30,13 @@ install_python_packages() (
 # meson already runs a test on each core, so a CPU device's threads would only spin for each other.
 run_c_tests() { OMP_NUM_THREADS=1 meson test -C "$SKIMD_BUILD_DIR" --print-errorlogs "$@"; }
 
+# configure_sanitized FOLDER SANITIZERS [option...]: -O1 with line numbers alone builds in a third of the default's
+# time, and runs as fast under a sanitizer. The first finding ends the program.
+configure_sanitized() {
+    configure "$1" -Dcuda=disabled -Demulator=false -Db_sanitize="$2" -Doptimization=1 -Ddebug=false \
+        -Dc_args="-g1 -fno-sanitize-recover=all ${CFLAGS-}" "${@:3}"
+}
+
 install_fuzzers() { install_packages clang-14 libclang-rt-14-dev libcmocka-dev; }
 
 install_linters() { install_packages clang-format-14 clang-tidy-14 git jq libcmocka-dev python3-venv shellcheck; }

@@ -7,7 +7,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 install_packages libcmocka-dev python3-venv
 install_python_packages
 export SKIMD_BUILD_DIR=$root/build-tsan SKIMD_TEST_DEVICE=cpu TSAN_OPTIONS=halt_on_error=1
-configure "$SKIMD_BUILD_DIR" -Dcuda=disabled -Demulator=false -Db_sanitize=thread
+configure_sanitized "$SKIMD_BUILD_DIR" thread
 ninja -C "$SKIMD_BUILD_DIR" skimd tests/e2e/skimd-faulty tests/unit/engine/test_{engine,masks,answers}
 "$SKIMD_BUILD_DIR"/tests/unit/engine/test_engine
 "$SKIMD_BUILD_DIR"/tests/unit/engine/test_masks
