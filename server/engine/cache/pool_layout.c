@@ -6,8 +6,8 @@
 
 enum { NOMINAL_PAGES_PER_CACHED_PAGE = 4, MAX_SNAPSHOTS = 1024 };
 
-/* A transfer of this size takes some milliseconds, beside which its launch is short. */
-enum { TRANSFER_BYTES = 128 << 20, MAX_HOST_UNITS = 1 << 24 };
+/* A transfer of this size is long beside its launch, and small enough to be packed in a GPU's L2. */
+enum { TRANSFER_BYTES = 16 << 20, MAX_HOST_UNITS = 1 << 24 };
 enum { HOST_PAGE_BYTES_PER_SNAPSHOT_BYTE = 3 };
 
 /* The most of the usable memory that running requests' states, snapshots, and both together get by default. */
