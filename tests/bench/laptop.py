@@ -26,6 +26,7 @@ from tests.e2e.server import TIMEOUT_S, Call, Server, free_port, wait_for
 from tests.paths import OPTICKS, REAL_MODEL
 
 BASELINE_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+PLAIN_CPU = ["--device", "cpu", "--speculative-config", "none"]  # A lookup would guess greedy text's repeats.
 
 
 def describe(writer: Any, folder: Path) -> dict[str, Any]:
@@ -127,7 +128,7 @@ def main() -> None:
     )
 
     with ExitStack() as stack:
-        skimd = Server(folder, "--device", "cpu", env={"OMP_NUM_THREADS": str(args.threads)})
+        skimd = Server(folder, *PLAIN_CPU, env={"OMP_NUM_THREADS": str(args.threads)})
         ports = {"skimd": stack.enter_context(skimd).port}
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name in BASELINE_TYPES:

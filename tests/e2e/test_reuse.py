@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from tests.e2e.server import wait_for
+from tests.e2e.server import DEVICE, wait_for
 from tests.e2e.test_lifecycle import run
 
 COMPLETIONS = "/v1/completions"
@@ -29,7 +29,8 @@ def test_a_request_resumes_after_a_hang_up(serve, model, fault):
     fault.end("step")
     server.wait_for_metric("vllm:num_requests_running", 0)
     choice, n_cached = ask(server, prompt)
-    assert 12 * 64 <= n_cached < 14 * 64
+    n_steps_queued = 1 if DEVICE == "cpu" else 2
+    assert 12 * 64 <= n_cached <= (12 + n_steps_queued) * 64
     assert (choice, 0) == ask(server, prompt, cache_salt="new")
 
 
