@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: skimd
-  version: 0.1.0
+  version: 0.2.0
   description: >-
     OpenAI's and Anthropic's APIs for one language model. In a request, null is the same as leaving a field out,
     and unknown fields are ignored. A known field that would change the answer but is not implemented, such as

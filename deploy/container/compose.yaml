@@ -2,7 +2,7 @@
 name: skimd
 services:
   skimd:
-    image: skimd:0.1.0
+    image: skimd:0.2.0
     build:
       context: ../..
       dockerfile: deploy/container/Containerfile

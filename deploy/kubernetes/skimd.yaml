@@ -29,7 +29,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: skimd
-          image: skimd:0.1.0
+          image: skimd:0.2.0
           env:
             - {name: SKIMD_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
             - {name: SKIMD_DEVICE, value: cuda}

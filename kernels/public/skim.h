@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-/* Of the library that is running, such as "0.1.0". */
+/* Of the library that is running, such as "0.2.0". */
 const char *skim_version(void);
 
 /* Why this thread's last failed call failed. The text holds until its next one. */
