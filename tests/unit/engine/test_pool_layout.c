@@ -123,7 +123,7 @@ TEST(the_host_tier_is_shared_as_the_device_is)
     pool_layout_plan_host(&layout, &hybrid,
                           &(struct engine_limits){.n_snapshots = 4, .kv_offloading_gib = 8});
     assert_int_equal(layout.pools[0].host.n_units, 6 * 1024);
-    assert_int_equal(layout.pools[0].host.max_transfer_units, 128);
+    assert_int_equal(layout.pools[0].host.max_transfer_units, 16);
     assert_int_equal(layout.host_snapshots.n_units, 8);
     assert_int_equal(layout.host_snapshots.max_transfer_units, 1);
     assert_int_equal(pool_layout_staging_size_bytes(&layout), 256 * MIB);
