@@ -79,7 +79,7 @@ def test_every_case_runs(tmp_path):
         assert record.keys() == {"case", "card", "ours", "peer", "peer_name", "floor", "unit"}
         assert record["ours"] > 0
         assert record["peer"] or record["case"].startswith(
-            ("serve/", "step/", "linear/", "gated-delta/", "nsa/", "experts/")
+            ("serve/", "step/", "linear/", "gated-delta/", "nsa/", "experts/", "speculate/replay/")
         )
     assert "top_blocks" in table
     assert "neighbouring tokens share" in table.partition("serve/")[2]
