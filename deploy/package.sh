@@ -14,7 +14,7 @@ umask 022
 
 install_files() {
     local options=(--prefix=/usr -Dgpu_targets=all "--libdir=lib/$(dpkg-architecture -qDEB_HOST_MULTIARCH)")
-    [[ -e $build/build.ninja ]] || options+=(-Dtests=false)
+    [[ -e $build/build.ninja ]] || options+=(-Dtests=false -Ddebug=false)
     configure "$build" "${options[@]}"
     ninja -C "$build"
     meson install -C "$build" --quiet --no-rebuild --strip --destdir "$stage"
