@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tests.bench.laptop import PLAIN_CPU, generate
+from tests.bench.laptop import generate
+from tests.bench.speculate import PLAIN
 from tests.e2e.server import Server
 
 SHAPE = {
@@ -47,7 +48,9 @@ def main() -> None:
         for scheme in SCHEMES.values():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             (folder / "config.json").write_text(json.dumps(SHAPE | {"quantization_config": scheme}))
-            server = Server(folder, *PLAIN_CPU, "--load-format", "dummy", "--kv-cache-tokens", 1024)
+            server = Server(
+                folder, "--device", "cpu", *PLAIN, "--load-format", "dummy", "--kv-cache-tokens", 1024
+            )
             ports.append(stack.enter_context(server).port)
         prompt = list(range(args.prompt_tokens))
         rounds = [[generate(port, prompt, args.output_tokens) for port in ports] for _ in range(args.rounds)]

@@ -22,11 +22,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from tests.bench.recall import tokenize
+from tests.bench.speculate import PLAIN
 from tests.e2e.server import TIMEOUT_S, Call, Server, free_port, wait_for
 from tests.paths import OPTICKS, REAL_MODEL
 
 BASELINE_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
-PLAIN_CPU = ["--device", "cpu", "--speculative-config", "none"]  # A lookup would guess greedy text's repeats.
 
 
 def describe(writer: Any, folder: Path) -> dict[str, Any]:
@@ -103,7 +103,9 @@ class Answer:
 
 
 def generate(port: int, prompt: list[int], n_tokens: int) -> Answer:
-    """Neither server may use its cache, and each ignores the other's field for that."""
+    """Neither server may use its cache, and each ignores the other's field for that.
+
+    Greedy text repeats itself, so a server that speculates would seem faster than it is."""
     fields = {"prompt": prompt, "max_tokens": n_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
     fields |= {"cache_prompt": False, "cache_salt": os.urandom(8).hex()}
     start_s = time.perf_counter()
@@ -128,7 +130,7 @@ def main() -> None:
     )
 
     with ExitStack() as stack:
-        skimd = Server(folder, *PLAIN_CPU, env={"OMP_NUM_THREADS": str(args.threads)})
+        skimd = Server(folder, "--device", "cpu", *PLAIN, env={"OMP_NUM_THREADS": str(args.threads)})
         ports = {"skimd": stack.enter_context(skimd).port}
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name in BASELINE_TYPES:
