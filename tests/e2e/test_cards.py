@@ -92,7 +92,7 @@ def test_fp8_is_for_the_weights_alone(model, flags):
     ("card_gib", "speculation", "n_requests"), [(23.5, "none", 3), (23.5, "auto", 2), (24, "auto", 5)]
 )
 def test_a_27b_model_in_4_bits_takes_a_long_prompt_within_22_gib(qwen, card_gib, speculation, n_requests):
-    result = check(qwen, "--device", "cuda", "--gpu-memory", card_gib, "--speculative-config", speculation)
+    result = check(qwen, *SM80, "--gpu-memory", card_gib, "--speculative-config", speculation)
     assert int(re.search(r"context +(\d+) tokens", result.stdout)[1]) >= 32768 + 1024
     assert int(re.search(r"(\d+) requests", result.stderr)[1]) >= n_requests
     assert int(re.search(r"(\d+) snapshots", result.stderr)[1]) >= 2
