@@ -7,11 +7,17 @@
 
 #include "base/macros.h"
 
-enum dtype { DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_FP8 /* e4m3fn */ };
+enum dtype {
+    DTYPE_BF16,
+    DTYPE_F16,
+    DTYPE_F32,
+    DTYPE_FP8 /* e4m3fn */,
+    DTYPE_E3M4 /* Only in the KV cache. */
+};
 
 static inline size_t dtype_size_bytes(enum dtype type)
 {
-    return type == DTYPE_FP8 ? 1 : type == DTYPE_F32 ? 4 : 2;
+    return type == DTYPE_FP8 || type == DTYPE_E3M4 ? 1 : type == DTYPE_F32 ? 4 : 2;
 }
 
 enum {
@@ -108,12 +114,12 @@ static inline size_t weight_scales_size_bytes(int32_t n, int32_t k, enum weight_
 }
 
 /* In FP8, each token's key and each token's value of a KV head has a scale of its own, so no scale depends on a
- * later token. The head is rounded to bf16, and then stored as one FP8 group of struct activations is. An element
- * stands for its code times the scale, a product that a device may round to bf16. */
+ * later token. The head is rounded to bf16, and its scale is max(largest |x|, FP8_MIN_AMAX) / E3M4_MAX. An element
+ * stands for its code times the scale, a product that a device may round to bf16.
+ * Codes are e3m4: so fine a scale leaves e4m3's range unused, and one more bit of mantissa halves the error. */
 enum kv_format { KV_BF16, KV_FP8, N_KV_FORMATS };
 
 struct kv_traits {
-    const char *name;
     enum dtype element;
     int32_t scale_bytes; /* The fp32 scale of one key or value of a head; 0 if there is none. */
 };
@@ -121,8 +127,8 @@ struct kv_traits {
 static inline const struct kv_traits *kv_format_traits(enum kv_format format)
 {
     static const struct kv_traits rows[N_KV_FORMATS] = {
-        {"bf16", DTYPE_BF16, 0},
-        {"FP8", DTYPE_FP8, 4},
+        {DTYPE_BF16, 0},
+        {DTYPE_E3M4, 4},
     };
     return &rows[format];
 }

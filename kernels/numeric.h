@@ -1,8 +1,10 @@
 /* Scalar conversions between fp32 and the narrow float types, for C, C++ and CUDA device code.
- * Narrowing rounds to nearest, ties to even, and keeps NaN. */
+ * Narrowing rounds to nearest, ties to even, and keeps NaN if the type has one. */
 #pragma once
 #include <stdint.h>
 #include <string.h>
+
+#include "base/macros.h"
 
 #ifdef __CUDACC__
 #define SCALAR_INLINE static inline __host__ __device__
@@ -11,6 +13,7 @@
 #endif
 
 #define FP8_MAX 448.0f
+#define E3M4_MAX 31.0f
 #define FP8_MIN_AMAX 1e-4f /* A group's scale is max(largest |x|, FP8_MIN_AMAX) / FP8_MAX. */
 
 SCALAR_INLINE uint32_t float_to_bits(float value)
@@ -44,12 +47,27 @@ SCALAR_INLINE uint16_t bf16_from_float(float value)
     return (uint16_t)((bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : shift_right_to_even(bits, 16));
 }
 
+/* These two take a finite magnitude from and to a format with so many bits of mantissa and this bias. */
+
+SCALAR_INLINE uint32_t widen_magnitude(uint32_t code, int n_bits, uint32_t bias)
+{
+    const float subnormal = float_from_bits((128 - bias - n_bits) << 23);
+    return code < 1u << n_bits ? float_to_bits((float)code * subnormal)
+                               : (code << (23 - n_bits)) + ((127 - bias) << 23);
+}
+
+SCALAR_INLINE uint32_t narrow_magnitude(uint32_t bits, int n_bits, uint32_t bias)
+{
+    const uint32_t rounder = (151 - bias - n_bits) << 23; /* Floats near it are a subnormal apart. */
+    return bits < (128 - bias) << 23
+               ? float_to_bits(float_from_bits(bits) + float_from_bits(rounder)) - rounder
+               : shift_right_to_even(bits - ((127 - bias) << 23), 23 - n_bits);
+}
+
 SCALAR_INLINE float f16_to_float(uint16_t code)
 {
     uint32_t magnitude = code & 0x7fffu;
-    uint32_t bits = magnitude < 0x400    ? float_to_bits((float)magnitude * 0x1p-24f)
-                    : magnitude < 0x7c00 ? (magnitude << 13) + ((127u - 15) << 23)
-                                         : magnitude << 13 | 0x7f800000;
+    uint32_t bits = magnitude < 0x7c00 ? widen_magnitude(magnitude, 10, 15) : magnitude << 13 | 0x7f800000;
     return float_from_bits(bits | (code & 0x8000u) << 16);
 }
 
@@ -61,18 +79,14 @@ SCALAR_INLINE uint16_t f16_from_float(float value)
         return 0x7fff;
     if (magnitude >= float_to_bits(0x1p16f))
         return (uint16_t)(sign | 0x7c00);
-    if (magnitude < float_to_bits(0x1p-14f)) /* Floats near 0.5 are a subnormal apart, so the sum rounds. */
-        return (uint16_t)(sign | (float_to_bits(float_from_bits(magnitude) + 0.5f) - float_to_bits(0.5f)));
-    return (uint16_t)(sign | shift_right_to_even(magnitude - ((127u - 15) << 23), 13));
+    return (uint16_t)(sign | narrow_magnitude(magnitude, 10, 15));
 }
 
 /* FP8 is e4m3fn: no infinity, and NaN is 0x7f or 0xff. */
 SCALAR_INLINE float fp8_to_float(uint8_t code)
 {
     uint32_t magnitude = code & 0x7fu;
-    uint32_t bits = magnitude < 8      ? float_to_bits((float)magnitude * 0x1p-9f)
-                    : magnitude < 0x7f ? (magnitude << 20) + ((127u - 7) << 23)
-                                       : 0x7fc00000;
+    uint32_t bits = magnitude < 0x7f ? widen_magnitude(magnitude, 3, 7) : 0x7fc00000;
     return float_from_bits(bits | (code & 0x80u) << 24);
 }
 
@@ -84,8 +98,18 @@ SCALAR_INLINE uint8_t fp8_from_float(float value)
         return 0x7f;
     if (magnitude >= float_to_bits(FP8_MAX))
         return (uint8_t)(sign | 0x7e);
-    if (magnitude < float_to_bits(0x1p-6f)) /* Floats near 2^14 are a subnormal apart, so the sum rounds. */
-        return (uint8_t)(sign |
-                         (float_to_bits(float_from_bits(magnitude) + 0x1p14f) - float_to_bits(0x1p14f)));
-    return (uint8_t)(sign | shift_right_to_even(magnitude - ((127u - 7) << 23), 20));
+    return (uint8_t)(sign | narrow_magnitude(magnitude, 3, 7));
+}
+
+/* e3m4 has a bias of 3, and every code is finite. */
+SCALAR_INLINE float e3m4_to_float(uint8_t code)
+{
+    return float_from_bits(widen_magnitude(code & 0x7fu, 4, 3) | (code & 0x80u) << 24);
+}
+
+/* Saturates at E3M4_MAX, infinity and NaN included. */
+SCALAR_INLINE uint8_t e3m4_from_float(float value)
+{
+    uint32_t sign = float_to_bits(value) >> 24 & 0x80, magnitude = float_to_bits(value) & 0x7fffffff;
+    return (uint8_t)(sign | narrow_magnitude(MIN(magnitude, float_to_bits(E3M4_MAX)), 4, 3));
 }

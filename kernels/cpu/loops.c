@@ -30,7 +30,7 @@ VEC_INLINE void multiply_rows(const struct product *p, int row, enum dtype type,
                 for (int v = 0; v < n_vecs; v++)
                     sums[r][v] = vec_fma(vec_all(a[r][k]), vec_widen(b + v * vec_bytes, type), sums[r][v]);
         }
-        const vec scale = vec_all(p->scale * (p->b_type == DTYPE_FP8 ? FP8_WIDEN_FACTOR : 1));
+        const vec scale = vec_all(p->scale * widen_factor(p->b_type));
         float *out = &p->out[row][p->column + first * LANES];
 #pragma GCC unroll 8
         for (int r = 0; r < n_rows; r++, out += MAX_DEPTH)
@@ -65,12 +65,14 @@ VEC_INLINE void multiply_as(const struct product *p, enum dtype type)
     }
 }
 
-/* FP8 is dear to widen, so several passes over b share a copy. The result is the same to the bit. */
+/* Bytes are dear to widen, so several passes over b share a copy. The result is the same to the bit. */
 UNSANITIZED static void multiply_widened(const struct product *p)
 {
     _Alignas(CACHE_LINE_BYTES) float b[MAX_DEPTH * STRIP];
+    const uint8_t *codes = p->b;
+    const bool is_fp8 = p->b_type == DTYPE_FP8;
     for (int i = 0; i < p->depth * STRIP; i += LANES)
-        vec_store(b + i, vec_widen((const uint8_t *)p->b + i, DTYPE_FP8));
+        vec_store(b + i, is_fp8 ? vec_widen(codes + i, DTYPE_FP8) : vec_widen(codes + i, DTYPE_E3M4));
     struct product widened = *p;
     widened.b = b;
     multiply_as(&widened, DTYPE_F32);
@@ -84,16 +86,18 @@ UNSANITIZED static void multiply(const struct product *p)
         multiply_as(p, DTYPE_F16);
     else if (p->b_type == DTYPE_F32)
         multiply_as(p, DTYPE_F32);
-    else if (p->n_rows <= MAX_ROWS)
+    else if (p->n_rows > MAX_ROWS)
+        multiply_widened(p);
+    else if (p->b_type == DTYPE_FP8)
         multiply_as(p, DTYPE_FP8);
     else
-        multiply_widened(p);
+        multiply_as(p, DTYPE_E3M4);
 }
 
 VEC_INLINE void widen_as(float *dst, const char *src, enum dtype type, int n, float scale)
 {
     const size_t size_bytes = dtype_size_bytes(type);
-    const float factor = type == DTYPE_FP8 ? FP8_WIDEN_FACTOR : 1;
+    const float factor = widen_factor(type);
     int i = 0;
     for (; i + LANES <= n; i += LANES)
         vec_store(dst + i, vec_widen(src + i * size_bytes, type) * factor * scale);
@@ -113,8 +117,10 @@ static void widen(float *dst, const void *src, enum dtype type, int n, float sca
         widen_as(dst, src, DTYPE_F16, n, scale);
     else if (type == DTYPE_F32)
         widen_as(dst, src, DTYPE_F32, n, scale);
-    else
+    else if (type == DTYPE_FP8)
         widen_as(dst, src, DTYPE_FP8, n, scale);
+    else
+        widen_as(dst, src, DTYPE_E3M4, n, scale);
 }
 
 static void narrow(void *dst, enum dtype type, const float *src, int n, float scale)
@@ -128,9 +134,12 @@ static void narrow(void *dst, enum dtype type, const float *src, int n, float sc
     else if (type == DTYPE_F32)
         for (int i = 0; i < n; i++)
             ((float *)dst)[i] = src[i] * scale;
-    else
+    else if (type == DTYPE_FP8)
         for (int i = 0; i < n; i++)
             ((uint8_t *)dst)[i] = fp8_from_float(src[i] * scale);
+    else
+        for (int i = 0; i < n; i++)
+            ((uint8_t *)dst)[i] = e3m4_from_float(src[i] * scale);
 }
 
 UNSANITIZED static void add_outer(float *state, float decay, const float *keys, int n_keys,

@@ -15,7 +15,7 @@ VEC_INLINE vec group_scales(const char *scales, enum weight_format format, bool 
     if (is_integer)
         return (vec)((vec_bits)vec_load(scales) & ~(uint32_t)INT4_ZERO_MASK) * (1 / BYTE_WIDEN_FACTOR);
     if (format == WEIGHTS_NVFP4)
-        return vec_widen(scales, DTYPE_FP8) * (FP8_WIDEN_FACTOR / 2 / BYTE_WIDEN_FACTOR);
+        return vec_widen(scales, DTYPE_FP8) * (widen_factor(DTYPE_FP8) / 2 / BYTE_WIDEN_FACTOR);
     return (vec)(vec_load_bytes(scales) << 23) * (0.5f / BYTE_WIDEN_FACTOR);
 }
 

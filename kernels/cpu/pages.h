@@ -75,7 +75,7 @@ static inline void load_cached(float *x, const struct head_pages *head, bool of_
     const int token = position % PAGE_TOKENS;
     for (int i = 0; i < head->cache->head_dim; i++) {
         const int at = of_values ? (i - i % STRIP + token) * STRIP + i % STRIP : i * PAGE_TOKENS + token;
-        x[i] = half.scales ? fp8_to_float(half.data[at]) * half.scales[token]
+        x[i] = half.scales ? e3m4_to_float(half.data[at]) * half.scales[token]
                            : bf16_to_float(((const uint16_t *)half.data)[at]);
     }
 }

@@ -55,11 +55,9 @@ static void encode_head(const struct cpu_loops *loops, uint16_t *codes, const st
     if (!half->scales)
         return;
     loops->widen(x, codes, DTYPE_BF16, head_dim, 1);
-    float largest = FP8_MIN_AMAX;
-    for (int i = 0; i < head_dim; i++)
-        largest = MAX(largest, fabsf(x[i]));
-    half->scales[token] = largest / FP8_MAX;
-    loops->narrow(codes, DTYPE_FP8, x, head_dim, FP8_MAX / largest);
+    const float largest = fp8_amax(x, head_dim); /* No code is NaN, so the scale carries one. */
+    half->scales[token] = largest / E3M4_MAX;
+    loops->narrow(codes, DTYPE_E3M4, x, head_dim, E3M4_MAX / largest);
 }
 
 static void append_head(const struct cpu_loops *loops, const struct prepare_params *p, int32_t row,
@@ -75,7 +73,7 @@ static void append_head(const struct cpu_loops *loops, const struct prepare_para
     load_head(loops, x, p, row, p->k_column + kv_head * head_dim, p->k_norm, rotation);
     encode_head(loops, codes, &keys, token, x, head_dim);
     for (int i = 0; i < head_dim; i++) {
-        if (keys.type == DTYPE_FP8)
+        if (keys.type == DTYPE_E3M4)
             keys.data[i * PAGE_TOKENS + token] = ((const char *)codes)[i];
         else
             ((uint16_t *)keys.data)[i * PAGE_TOKENS + token] = codes[i];

@@ -47,8 +47,11 @@ VEC_INLINE vec vec_select(vec_int condition, vec yes, vec no)
     return (vec)((condition & (vec_int)yes) | (~condition & (vec_int)no));
 }
 
-/* vec_widen() reads FP8 as the fp16 number with the same fields, which is this many times smaller. */
-#define FP8_WIDEN_FACTOR 256.0f
+/* vec_widen() reads a byte as the fp16 number with the same fields, which is this many times smaller. */
+VEC_INLINE float widen_factor(enum dtype type)
+{
+    return type == DTYPE_FP8 ? 0x1p8f : type == DTYPE_E3M4 ? 0x1p12f : 1;
+}
 
 /* vec_widen_byte() leaves a byte at the top of its lane, which makes it this many times larger. */
 #define BYTE_WIDEN_FACTOR 0x1p24f
@@ -94,8 +97,11 @@ VEC_INLINE vec vec_widen(const void *src, enum dtype type)
                                                          0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
         return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(src)), to_high_halves);
     }
+    const __m128i codes = _mm_cvtepi8_epi16(_mm_loadl_epi64(src));
+    if (type == DTYPE_E3M4) /* Bits 13 and 14 would repeat the sign. */
+        return _mm256_cvtph_ps(_mm_slli_epi16(codes, 6) & _mm_set1_epi16(~(3 << 13)));
     /* Bit 14 now repeats the sign. It must be 0, or 1 for NaN: the one code that carries when incremented. */
-    __m128i half = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(src)), 7);
+    __m128i half = _mm_slli_epi16(codes, 7);
     return _mm256_cvtph_ps(half ^ (_mm_add_epi16(half, _mm_set1_epi16(1 << 7)) & _mm_set1_epi16(1 << 14)));
 }
 
@@ -125,9 +131,10 @@ VEC_INLINE vec vec_widen(const void *src, enum dtype type)
     }
     float x[LANES];
     for (int i = 0; i < LANES; i++)
-        x[i] = type == DTYPE_F16 ? f16_to_float(((const uint16_t *)src)[i])
-                                 : fp8_to_float(((const uint8_t *)src)[i]) / FP8_WIDEN_FACTOR;
-    return vec_load(x);
+        x[i] = type == DTYPE_F16   ? f16_to_float(((const uint16_t *)src)[i])
+               : type == DTYPE_FP8 ? fp8_to_float(((const uint8_t *)src)[i])
+                                   : e3m4_to_float(((const uint8_t *)src)[i]);
+    return vec_load(x) / widen_factor(type);
 }
 
 VEC_INLINE vec_bits vec_load_bytes(const void *src)

@@ -80,7 +80,7 @@ static const struct flag flags[] = {
     {"dtype", "auto|bfloat16|half|float16", parse_word, AT(dtype),
      .help = "bfloat16 turns --quantization auto into none. half and float16 are served as bfloat16."},
     {"kv-cache-dtype", "auto|fp8|bfloat16|fp8_e4m3", parse_kv_format, AT(model_options.kv_format),
-     .help = "auto is bfloat16. fp8 holds almost twice the tokens, and changes answers slightly."},
+     .help = "auto is bfloat16. Both fp8 names give e3m4: almost twice the tokens, slightly other answers."},
     {"attention-backend", "auto|dense|infllm-v2", parse_enum, AT(model_options.attention),
      .help = "auto is what the model was trained for. infllm-v2 also works on a dense model."},
     {"sparse-order", "auto|query|fsa", parse_enum, AT(model_options.sparse_order),

@@ -26,9 +26,11 @@ def rotate(x: Tensor, first_position: int, backwards: bool = False) -> Tensor:
 
 
 def through_fp8(x: Tensor) -> Tensor:
-    """What an FP8 cache gives back of keys or values."""
-    largest, most = x.float().abs().amax(-1, keepdim=True), torch.tensor(448.0, device=x.device)
-    return (x * (most / largest)).to(torch.float8_e4m3fn).float() * (largest / most)
+    """What an FP8 cache gives back of keys or values. PyTorch has no type for its codes, which are e3m4."""
+    largest, most = x.float().abs().amax(-1, keepdim=True), torch.tensor(31.0, device=x.device)
+    scaled = x * (most / largest)
+    spacing = torch.exp2(scaled.abs().clamp(min=0.25).frexp().exponent - 5.0)
+    return (scaled / spacing).round() * spacing * (largest / most)
 
 
 def logits(q: Tensor, k: Tensor) -> Tensor:

@@ -167,4 +167,4 @@ def test_logprobs_match_transformers_and_survive_fp8():
     assert 0 < abs(fp8.change(bf16)) < quality.MAX_FP8_CHANGE
     # The perplexity of so short a text is too noisy for a bound of 0.5%.
     fp8_cache = quality.score_with_skimd(REAL_MODEL, DEVICE, tokens, "none", "--kv-cache-dtype", "fp8")
-    assert 0 < fp8_cache.error(bf16) < fp8.error(bf16)
+    assert 0 < fp8_cache.error(bf16) < quality.MAX_LOGPROB_ERROR

@@ -7,16 +7,19 @@
 
 float decode(enum dtype type, const void *codes, size_t i)
 {
-    return type == DTYPE_BF16  ? bf16_to_float(((const uint16_t *)codes)[i])
-           : type == DTYPE_F16 ? f16_to_float(((const uint16_t *)codes)[i])
-           : type == DTYPE_FP8 ? fp8_to_float(((const uint8_t *)codes)[i])
-                               : ((const float *)codes)[i];
+    return type == DTYPE_BF16   ? bf16_to_float(((const uint16_t *)codes)[i])
+           : type == DTYPE_F16  ? f16_to_float(((const uint16_t *)codes)[i])
+           : type == DTYPE_E3M4 ? e3m4_to_float(((const uint8_t *)codes)[i])
+           : type == DTYPE_FP8  ? fp8_to_float(((const uint8_t *)codes)[i])
+                                : ((const float *)codes)[i];
 }
 
 void encode(enum dtype type, void *codes, size_t i, float value)
 {
     if (type == DTYPE_F32)
         ((float *)codes)[i] = value;
+    else if (type == DTYPE_E3M4)
+        ((uint8_t *)codes)[i] = e3m4_from_float(value);
     else if (type == DTYPE_FP8)
         ((uint8_t *)codes)[i] = fp8_from_float(value);
     else
@@ -83,7 +86,7 @@ void reference_cached(float *out, const double *x, int32_t head_dim, enum kv_for
         largest = fmaxf(largest, fabsf(out[d]));
     }
     for (int32_t d = 0; format == KV_FP8 && d < head_dim; d++)
-        out[d] = fp8_to_float(fp8_from_float(out[d] * (FP8_MAX / largest))) * (largest / FP8_MAX);
+        out[d] = e3m4_to_float(e3m4_from_float(out[d] * (E3M4_MAX / largest))) * (largest / E3M4_MAX);
 }
 
 int32_t count_windows(int32_t n_tokens, int32_t stride)

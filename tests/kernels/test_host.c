@@ -27,7 +27,7 @@ static float value_of(enum dtype type, uint16_t code)
 /* Every finite code has the value that its fields say, and every boundary between two lies at their mean. */
 static void check_format(enum dtype type, int n_mantissa_bits, int bias, unsigned largest)
 {
-    const unsigned sign = type == DTYPE_FP8 ? 0x80 : 0x8000, one = 1u << n_mantissa_bits;
+    const unsigned sign = dtype_size_bytes(type) == 1 ? 0x80 : 0x8000, one = 1u << n_mantissa_bits;
     for (unsigned code = 0; code <= largest; code++) {
         const int exponent = code / one;
         const float value =
@@ -42,8 +42,9 @@ static void check_format(enum dtype type, int n_mantissa_bits, int bias, unsigne
         assert_int_equal(code_of(type, middle), code + code % 2);
         assert_int_equal(code_of(type, nextafterf(middle, INFINITY)), code + 1);
     }
-    assert_true(isnan(value_of(type, code_of(type, NAN))));
-    assert_true(isnan(value_of(type, code_of(type, float_from_bits(0xff800001)))));
+    const bool has_nan = largest + 1 < sign;
+    assert_int_equal(!!isnan(value_of(type, code_of(type, NAN))), has_nan);
+    assert_int_equal(!!isnan(value_of(type, code_of(type, float_from_bits(0xff800001)))), has_nan);
 }
 
 TEST(bf16_rounds_to_nearest_even)
@@ -65,6 +66,13 @@ TEST(fp8_rounds_to_nearest_even_and_saturates)
     check_format(DTYPE_FP8, 3, 7, 0x7e);
     assert_true(fp8_to_float(fp8_from_float(470)) == FP8_MAX);
     assert_true(fp8_to_float(fp8_from_float(-INFINITY)) == -FP8_MAX);
+}
+
+TEST(e3m4_rounds_to_nearest_even_and_saturates)
+{
+    check_format(DTYPE_E3M4, 4, 3, 0x7f);
+    assert_true(e3m4_to_float(e3m4_from_float(31.6f)) == E3M4_MAX);
+    assert_true(e3m4_to_float(e3m4_from_float(-INFINITY)) == -E3M4_MAX);
 }
 
 TEST(noise_has_a_gumbel_tail_within_its_bounds)
@@ -135,7 +143,7 @@ TEST(loops_widen_every_code_as_the_scalar_functions_do)
     opened->ops->close(opened);
 
     enum { N_CODES = 1 << 16 };
-    static const enum dtype types[] = {DTYPE_BF16, DTYPE_F16, DTYPE_FP8};
+    static const enum dtype types[] = {DTYPE_BF16, DTYPE_F16, DTYPE_FP8, DTYPE_E3M4};
     static uint16_t codes[N_CODES];
     static float got[N_CODES];
     for (int i = 0; i < N_CODES; i++)
@@ -212,6 +220,7 @@ int main(void)
         cmocka_unit_test(bf16_rounds_to_nearest_even),
         cmocka_unit_test(fp16_rounds_to_nearest_even_and_overflows),
         cmocka_unit_test(fp8_rounds_to_nearest_even_and_saturates),
+        cmocka_unit_test(e3m4_rounds_to_nearest_even_and_saturates),
         cmocka_unit_test(noise_has_a_gumbel_tail_within_its_bounds),
         cmocka_unit_test(pool_runs_each_task_once),
         cmocka_unit_test(threads_follow_the_environment_then_the_affinity_mask),

@@ -131,11 +131,14 @@ __device__ __forceinline__ void apply_gates(float (&x)[8], uint4 gates)
         x[i] *= fast_sigmoid(logits[i]);
 }
 
-/* Two e4m3 bytes of a word as the pair of bf16 with the same fields, which is exact but 2^120 times too small. That
- * needs none of the conversions that came with sm_89, and no code gives NaN. */
+/* Two bytes of a word as the pair of bf16 with the same fields. That is exact, but 2^120 times too small for e4m3 and
+ * 2^124 times for e3m4. It needs none of the conversions that came with sm_89, and no code gives NaN. */
+template <dtype Type>
 __device__ __forceinline__ uint32_t fp8_fields_as_bf16(uint32_t word, int first_byte, int second_byte)
 {
-    return select_bytes(word, 0x8080 + first_byte * 0x11 + second_byte * 0x1100) << 4 & 0x87f087f0;
+    constexpr int SHIFT = Type == DTYPE_FP8 ? 4 : 3;
+    constexpr uint32_t FIELDS = 0x80008000 | 0x007f007f << SHIFT;
+    return select_bytes(word, 0x8080 + first_byte * 0x11 + second_byte * 0x1100) << SHIFT & FIELDS;
 }
 
 /* The scaling of one FP8 group, from its largest magnitude. */

@@ -1,15 +1,15 @@
 /* FP8 pages as operands of mma in bf16, on any GPU.
- * A widened code is 2^120 times too small. A stored scale makes up for 2^60 of that. The other 2^60 goes into the
+ * A widened code is 2^124 times too small. A stored scale makes up for 2^62 of that. The other 2^62 goes into the
  * queries before the first product, and into the outputs after the second, so every sum stays well within fp32's range. */
 #pragma once
 #include "kernels/cuda/common/attention/fragments.cuh"
 
-constexpr float FP8_BOOST = 0x1p60F;
+constexpr float FP8_BOOST = 0x1p62F;
 
 /* A word's even bytes, or its odd ones, as a pair. */
 __device__ __forceinline__ uint32_t widen_codes(uint32_t word, bool odd)
 {
-    return fp8_fields_as_bf16(word, odd, odd + 2);
+    return fp8_fields_as_bf16<DTYPE_E3M4>(word, odd, odd + 2);
 }
 
 /* The values that those two codes stand for. They are rounded here, so that all kernels agree on their sums. */
@@ -37,6 +37,20 @@ __device__ __forceinline__ float2 load_cached_pair(const uint8_t *half, int toke
         return unpack_bf16(*reinterpret_cast<const uint32_t *>(half + kv_offset(token, element)));
 }
 
+constexpr float E3M4_AS_F16 = 0x1p-12F; /* From an e3m4 number to the fp16 number with the same fields. */
+
+/* The codes of a and b times `factor`, which includes E3M4_AS_F16, in a word's odd bytes. They are e3m4_from_float()'s
+ * but for the sign of zero, in half the instructions: a sum with 1.5 * 2^19 times a number's binade keeps four bits. */
+__device__ __forceinline__ uint32_t narrow_pair(float a, float b, float factor)
+{
+    const auto rounded = [](float x) {
+        const float binade = fmaxf(float_from_bits(float_to_bits(x) & 0x7f800000), 0x1p-14F);
+        return fmaf(binade, -0x1.8p19F, fmaf(binade, 0x1.8p19F, x));
+    };
+    const uint32_t pair = pack_f16(rounded(__fmul_rn(a, factor)), rounded(__fmul_rn(b, factor)));
+    return (pair & 0x80008000) | (pair << 2 & 0x7f007f00);
+}
+
 /* Quantises a token's key or value into K or V. The whole warp calls it, and neighbouring lanes share a row: each has
  * Count vectors of bf16, which start at `elements`. */
 template <int D, int Count>
@@ -44,7 +58,7 @@ __device__ __forceinline__ void store_fp8_row(uint8_t *half, int token, const ui
                                               const int (&elements)[Count], bool valid)
 {
     constexpr int LANES = D / (8 * Count);
-    float x[Count][8], largest = 0;
+    float x[Count][8], largest = FP8_MIN_AMAX;
 #pragma unroll
     for (int j = 0; j < Count; j++) {
         unpack_bf16(x[j], vectors[j]);
@@ -52,17 +66,18 @@ __device__ __forceinline__ void store_fp8_row(uint8_t *half, int token, const ui
         for (const float value : x[j])
             largest = fmaxf(largest, fabsf(value));
     }
-    const fp8_group scaling(lanes_max<LANES>(largest));
+    largest = lanes_max<LANES>(largest);
     if (!valid)
         return;
+    const float factor = E3M4_MAX / largest * E3M4_AS_F16;
 #pragma unroll
     for (int i = 0; i < 8 * Count; i += 4) {
         const float *four = &x[i / 8][i % 8];
         *reinterpret_cast<uint32_t *>(half + fp8_word_offset(token, elements[i / 8] + i % 8)) =
-            scaling.pack(four[0], four[2], four[1], four[3]);
+            narrow_pair(four[0], four[1], factor) >> 8 | narrow_pair(four[2], four[3], factor);
     }
     if (lane_index() % LANES == 0)
-        *reinterpret_cast<float *>(half + fp8_scale_offset(token, D)) = scaling.scale * FP8_BOOST;
+        *reinterpret_cast<float *>(half + fp8_scale_offset(token, D)) = largest / E3M4_MAX * FP8_BOOST;
 }
 
 /* Once, before multiply_fp8_keys(). */

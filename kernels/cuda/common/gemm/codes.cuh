@@ -57,7 +57,7 @@ __host__ __device__ constexpr uint32_t bf16_pair_of_power(int exponent)
 __device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int first_byte, int second_byte,
                                               uint32_t factor = bf16_pair_of_power(120))
 {
-    return multiply_bf16(fp8_fields_as_bf16(word, first_byte, second_byte), factor);
+    return multiply_bf16(fp8_fields_as_bf16<DTYPE_FP8>(word, first_byte, second_byte), factor);
 }
 
 /* Weights are widened to this fraction of their values, so that the multiplier of their codes stays finite. For MXFP4
