@@ -1,5 +1,4 @@
 /* The scheduler's policy: who gets pages, who starts, and what the next step or draw holds. */
-#include "server/engine/budget.h"
 #include "server/engine/scheduler_state.h"
 
 /* A request that arrives during an idle prefill waits for one step, which has this part of the usual tokens. */
@@ -186,12 +185,11 @@ static void end_segment(struct scheduler *scheduler, struct segment *segment)
 static int32_t plan_chunks(struct scheduler *scheduler, struct segment *chunks, bool is_idle_prefill)
 {
     const int32_t n_prompts = gather(scheduler, chunks, wants_prefill, 0);
-    scheduler->rounds_up = !scheduler->rounds_up;
     struct engine_limits budget = scheduler->limits;
     if (is_idle_prefill)
         budget.max_num_batched_tokens =
             ROUND_UP(budget.max_num_batched_tokens / IDLE_BUDGET_DIVISOR, PAGE_TOKENS);
-    return budget_share(chunks, n_prompts, &budget, scheduler->rounds_up, scheduler->cache);
+    return budget_share(chunks, n_prompts, &budget, &scheduler->budget_turns, scheduler->cache);
 }
 
 /* Returns how many chunks the suspended pass has. What comes before their rows has been done. */

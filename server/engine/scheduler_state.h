@@ -1,5 +1,6 @@
 /* The scheduler's state, which scheduler.c keeps and planner.c decides from. For those two and idle_prefill.c alone. */
 #pragma once
+#include "server/engine/budget.h"
 #include "server/engine/cache/cache_manager.h"
 #include "server/engine/scheduler.h"
 #include "server/engine/slicer.h"
@@ -26,7 +27,7 @@ struct scheduler {
     int32_t n_unfinished;
     uint64_t n_planned_steps;
     int32_t n_steps_in_flight; /* Draws count too. */
-    bool rounds_up;            /* Flips with each step, to halve an odd number of pages fairly. */
+    struct budget_turns budget_turns;
     struct guess_policy guess_policy;
     struct slicer slicer;
     struct suspended_pass suspended;

@@ -51,23 +51,78 @@ TEST(a_long_prefill_holds_up_neither_a_short_one_nor_a_stream)
     }
 }
 
-TEST(endless_short_prompts_do_not_starve_a_long_one)
+/* The steps that a prompt of 20 pages takes at one page a step, while there is always a short one beside it. */
+static int32_t n_steps_beside_questions(int32_t n_prompt)
 {
     struct toy *toy = toy_new(4, MAX_PAGES, PAGE_TOKENS);
-    struct request *document = toy_add(toy, 0, 20 * PAGE_TOKENS, 1),
-                   *question = toy_add(toy, 1, PAGE_TOKENS, 1);
+    struct request *document = toy_add(toy, 0, 20 * PAGE_TOKENS, 1), *question = toy_add(toy, 1, n_prompt, 1);
     while (document->finish == FINISH_NONE) {
-        assert_true(toy_plan(toy) && toy_complete(toy));
+        assert_true(toy->n_completed < 1000 && toy_plan(toy) && toy_complete(toy));
         if (question->finish != FINISH_NONE) {
             toy_check_and_release(toy, question);
-            question = toy_add(toy, (uint64_t)toy->n_completed + 1, PAGE_TOKENS, 1);
+            question = toy_add(toy, (uint64_t)toy->n_completed + 1, n_prompt, 1);
         }
     }
-    assert_in_range(toy->n_completed, 30, 40);
+    const int32_t n_steps = toy->n_completed;
     toy_drain(toy);
     toy_check_and_release(toy, document);
     toy_check_and_release(toy, question);
     toy_free(toy);
+    return n_steps;
+}
+
+TEST(endless_short_prompts_do_not_starve_a_long_one)
+{
+    assert_in_range(n_steps_beside_questions(PAGE_TOKENS), 30, 40);
+    for (int32_t n_prompt = 1; n_prompt <= PAGE_TOKENS / 4; n_prompt++) /* These overtake it. */
+        assert_in_range(n_steps_beside_questions(n_prompt), 40, 5 * 40);
+}
+
+/* The prompt rows of the next step, which is run to its end. */
+static int32_t run_pass(struct toy *toy)
+{
+    const int32_t n_before = toy->n_prefill_rows;
+    assert_true(toy_plan(toy) && toy_complete(toy));
+    return toy->n_prefill_rows - n_before;
+}
+
+TEST(a_short_prompt_gets_a_pass_to_itself_unless_it_is_less_urgent)
+{
+    const struct {
+        int32_t n_prompt, priority, n_rows;
+    } cases[] = {
+        {MAX_BUDGET / 4, 0, MAX_BUDGET / 4}, {3 * PAGE_TOKENS, 0, MAX_BUDGET}, {PAGE_TOKENS, 1, MAX_BUDGET}};
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        struct toy *toy = toy_new(4, MAX_PAGES, MAX_BUDGET);
+        struct request *document = toy_add(toy, 0, 3000, 1);
+        struct request *question =
+            toy_add_with(toy, 1,
+                         (struct request_params){
+                             .n_prompt = cases[i].n_prompt, .max_tokens = 1, .priority = cases[i].priority});
+        assert_int_equal(run_pass(toy), cases[i].n_rows);
+        assert_int_equal(question->finish, FINISH_LENGTH);
+        toy_drain(toy);
+        toy_check_and_release(toy, document);
+        toy_check_and_release(toy, question);
+        toy_free(toy);
+    }
+}
+
+TEST(short_prompts_overtake_by_half_the_budget_and_four_passes_at_most)
+{
+    for (int32_t n_prompt = 2; n_prompt <= MAX_BUDGET / 4; n_prompt *= 64) {
+        struct toy *toy = toy_new(4, MAX_PAGES, MAX_BUDGET);
+        struct request *document = toy_add(toy, 0, 3000, 1);
+        const int32_t period = 1 + (n_prompt == 2 ? 4 : 2);
+        for (int32_t pass = 1; pass <= 3 * period; pass++) {
+            struct request *question = toy_add(toy, (uint64_t)pass, n_prompt, 1);
+            assert_int_equal(run_pass(toy) > MAX_BUDGET / 2, pass % period == 0);
+            toy_check_and_release(toy, question);
+        }
+        toy_drain(toy);
+        toy_check_and_release(toy, document);
+        toy_free(toy);
+    }
 }
 
 TEST(only_whole_prompt_pages_are_reused_and_never_the_last_row)
@@ -233,6 +288,8 @@ int main(void)
         cmocka_unit_test(a_group_is_queued_whole_or_not_at_all),
         cmocka_unit_test(a_long_prefill_holds_up_neither_a_short_one_nor_a_stream),
         cmocka_unit_test(endless_short_prompts_do_not_starve_a_long_one),
+        cmocka_unit_test(a_short_prompt_gets_a_pass_to_itself_unless_it_is_less_urgent),
+        cmocka_unit_test(short_prompts_overtake_by_half_the_budget_and_four_passes_at_most),
         cmocka_unit_test(only_whole_prompt_pages_are_reused_and_never_the_last_row),
         cmocka_unit_test(the_least_recent_prompt_is_evicted_from_its_end),
         cmocka_unit_test(a_faulty_request_leaves_nothing_in_the_cache),
