@@ -1,5 +1,5 @@
 /* dialect: one API's JSON for a request and its result. Each is a file or a folder in dialects/, and a row of
- * api_dialects[]. docs/adding-a-dialect.md is the guide. No function here does I/O. */
+ * api_dialects[]. docs/internals/adding-a-dialect.md is the guide. No function here does I/O. */
 #pragma once
 #include "proto/result.h"
 

@@ -1,4 +1,4 @@
-"""Runs the benchmarks. docs/testing.md says what each case measures."""
+"""Runs the benchmarks. docs/internals/testing.md says what each case measures."""
 
 import argparse
 import json

@@ -133,7 +133,7 @@ def test_the_comparison_sees_rows_that_change_places(capsys):
 
 
 def test_the_documented_example_runs(monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/nsa.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/internals/nsa.md").read_text(), re.DOTALL)
     example = {}
     exec(code.replace("build/", f"{BUILD}/").replace('on = "cuda"', f'on = "{DEVICE}"'), example)
     layer = Layer(hidden=256, n_kv_heads=1, group=2, head_dim=64, topk=4, sliding_keys=129)

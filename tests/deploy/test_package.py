@@ -106,7 +106,7 @@ def test_libskim_exports_its_header_and_nothing_else(unpacked):
 
 
 def test_the_documented_program_links_and_runs(unpacked, tmp_path):
-    (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/libskim.md").read_text(), re.DOTALL)
+    (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/internals/libskim.md").read_text(), re.DOTALL)
     (folder,) = unpacked.glob("usr/lib/*/pkgconfig")
     env = {"PKG_CONFIG_LIBDIR": str(folder), "PKG_CONFIG_SYSROOT_DIR": str(unpacked)}
     flags = output("pkg-config", "--cflags", "--libs", "libskim", env=env).split()
